@@ -34,6 +34,7 @@ from robustops.ops.debias import (
 from robustops.ops.group_reduce import group_reduce
 from robustops.ops.reductions import GroupLoss
 from robustops.training import (
+    AdjustedModel,
     BalancedSampler,
     Batch,
     CheckpointError,
@@ -55,6 +56,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SWAD",
+    "AdjustedModel",
     "Averager",
     "BalancedSampler",
     "Batch",

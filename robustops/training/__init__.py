@@ -1,6 +1,7 @@
 """A thin trainer, and its parts for hand-written loops."""
 
 from robustops.training.accumulation import accumulate
+from robustops.training.adjusted import AdjustedModel
 from robustops.training.batches import Batch
 from robustops.training.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from robustops.training.evaluation import evaluate
@@ -14,6 +15,7 @@ from robustops.training.sampling import BalancedSampler
 from robustops.training.trainer import Trainer
 
 __all__ = [
+    "AdjustedModel",
     "BalancedSampler",
     "Batch",
     "CheckpointError",

@@ -76,6 +76,10 @@ def predict(model: nn.Module, input: Any, device: torch.device) -> Tensor:
         output = model(*input)
     else:
         output = model(**input) if isinstance(input, Mapping) else model(input)
+    return logits_of(output)
+
+
+def logits_of(output: Any) -> Tensor:
     if isinstance(output, Mapping) and "logits" in output:
         return output["logits"]
     return getattr(output, "logits", output)

@@ -84,7 +84,7 @@ def check_run(
         "SWAD": isinstance(trainer.averager, SWAD),
         "ReduceLROnPlateau": isinstance(trainer.scheduler, ReduceLROnPlateau),
         "patience": trainer.patience is not None,
-        "select_by": trainer.select_by is not None,
+        "select_by": trainer.select_by not in (None, "last"),
     }
     for name, needed in needs_validation.items():
         if needed and val_loader is None:

@@ -156,7 +156,7 @@ class Run:
         self.reporter.record()
         self.reporter.deliver()
         self._trainer.optimizer.zero_grad()
-        if averager is not None:
+        if averager is not None and self._trainer.select_by != "last":
             averager.copy_to()
             self._refresh_batch_norm()
             history.weights, origin = "averaged", ""

@@ -11,7 +11,7 @@ from robustops.training.results import Evaluation
 from robustops.training.trees import snapshot
 
 SelectBy = (
-    Literal["worst_group_accuracy", "balanced_accuracy", "accuracy", "loss"]
+    Literal["worst_group_accuracy", "balanced_accuracy", "accuracy", "loss", "last"]
     | Callable[[Evaluation], float]
     | None
 )
@@ -21,8 +21,11 @@ class Selection:
     """Tracks the best validation, and keeps the weights of `model` from it if there is one."""
 
     def __init__(self, model: nn.Module | None, select_by: SelectBy, patience: int | None) -> None:
-        if not (select_by is None or callable(select_by) or select_by in FIGURES):
-            raise ValueError(f"select_by must be a function or one of {FIGURES}, got {select_by!r}")
+        names = (*FIGURES, "last")
+        if not (select_by is None or callable(select_by) or select_by in names):
+            raise ValueError(f"select_by must be a function or one of {names}, got {select_by!r}")
+        if select_by == "last":  # the default figure still serves patience and the history
+            model = select_by = None
         self._model, self._select_by, self._patience = model, select_by, patience
         self._best: tuple[float, float] | None = None
         self._since_best = 0

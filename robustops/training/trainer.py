@@ -44,7 +44,7 @@ class Trainer:
         val_loss: `evaluate`'s `loss`; by default the plain loss of the criterion's task.
         select_by: the validation figure that picks the best weights, or a function of the
             `Evaluation` to maximise. By default the first that exists of worst-group accuracy,
-            balanced accuracy and loss.
+            balanced accuracy and loss. `"last"` keeps the last weights, even with an averager.
         patience: stops after this many validations in a row that are not the best.
         group_names: for the history and the log.
         batch_norm_batches: the most training batches from which BatchNorm's statistics are

@@ -121,6 +121,21 @@ def test_leaves_the_best_weights(select_by, device):
     assert evaluate(trainer.model, VALIDATION).group_accuracy.tolist() == best.group_accuracy
 
 
+@pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.parametrize("validation", [VALIDATION, None])
+def test_leaves_the_last_weights_if_asked(averaged, validation):
+    model = make_model()
+    averager = WeightAverage(model) if averaged else None
+    options = {"val_every": 1, "patience": 2} if validation else {}
+    trainer = build(model, lr=2, select_by="last", averager=averager, **options)
+    seen = record_weights(trainer)
+    history = trainer.fit(BATCHES + MISLABELLED, validation, epochs=1)
+    assert history.weights == "last"
+    assert torch.equal(weights_of(trainer), seen[-1])
+    if validation:
+        assert (history.stopped_by, history.best_step) == ("patience", history.steps - 2)
+
+
 def test_patience_counts_validations_since_the_best():
     scores = iter([1, 0, 2, math.nan, 1, 3])
     trainer = build(val_every=3, patience=2, select_by=lambda _: next(scores))

@@ -1,0 +1,35 @@
+"""A trained model together with its post-hoc correction."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from robustops.losses import adjust_logits
+from robustops.training.batches import logits_of
+
+
+class AdjustedModel(nn.Module):
+    """Returns `adjust(logits, class_counts, tau)` of a model's logits, to evaluate or to serve.
+
+    By default that is z - tau log(pi), with classes on dimension 1 (Menon et al., ICLR 2021,
+    arXiv 2007.07314). The arguments are those of `choose_tau`. The model is shared, not copied.
+
+    >>> AdjustedModel(nn.Identity(), [99, 1])(torch.tensor([[1.0, 0.0]])).argmax(1)
+    tensor([1])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        class_counts: Any,
+        tau: float = 1.0,
+        *,
+        adjust: Callable[[Tensor, Any, float], Tensor] = adjust_logits,
+    ) -> None:
+        super().__init__()
+        self.model, self.class_counts, self.tau, self.adjust = model, class_counts, tau, adjust
+        self.training = model.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.adjust(logits_of(self.model(*args, **kwargs)), self.class_counts, self.tau)
