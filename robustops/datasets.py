@@ -9,7 +9,22 @@ from torch import Tensor
 
 from robustops.ops.numbers import as_float_tensor
 
-__all__ = ["color_by_label", "long_tail_indices"]
+__all__ = ["biased_mnist", "color_by_label", "long_tail_indices"]
+
+_BACKGROUNDS = (
+    (255, 0, 0),
+    (0, 255, 0),
+    (0, 0, 255),
+    (225, 225, 0),
+    (225, 0, 225),
+    (0, 255, 255),
+    (255, 128, 0),
+    (255, 0, 128),
+    (128, 0, 255),
+    (128, 128, 128),
+)
+# Keeps rounding from taking a row off a whole number.
+_SLACK = 1e-6
 
 
 def long_tail_indices(labels: Any, imbalance: float) -> Tensor:
@@ -31,8 +46,7 @@ def long_tail_indices(labels: Any, imbalance: float) -> Tensor:
     classes, counts = ids.unique(return_counts=True)
     if len(classes) < 2 or classes[0] != 0 or classes[-1] != len(classes) - 1:
         raise ValueError("labels must hold two or more classes, numbered from 0 with none missing")
-    # The small term keeps rounding from taking a row off a whole number.
-    wanted = (counts[0] / imbalance ** (classes.double() / classes[-1]) + 1e-6).long()
+    wanted = (counts[0] / imbalance ** (classes.double() / classes[-1]) + _SLACK).long()
     if wanted[-1] == 0:
         raise ValueError(f"imbalance {imbalance} empties a class: class 0 has {counts[0]} rows")
     if short := classes[counts < wanted].tolist():
@@ -59,6 +73,49 @@ def color_by_label(
     After Colored MNIST, without its label noise: Arjovsky et al., "Invariant Risk Minimization",
     2019, arXiv 1907.02893.
     """
+    grey, ids = _to_color(images, labels, agreement, colors=2)
+    agrees = torch.rand(len(ids), generator=generator, device="cpu") < agreement
+    color = torch.where(agrees.to(ids.device), ids, 1 - ids)
+    return grey * F.one_hot(color, 2).to(grey)[:, :, None, None], 2 * ids + color
+
+
+def biased_mnist(
+    images: Any, labels: Any, agreement: float, *, generator: torch.Generator | None = None
+) -> tuple[Tensor, Tensor]:
+    """Paint digits white, on one of ten colours that gives the label away.
+
+    Of a digit's n images, floor(agreement n) get that digit's colour, and the rest are spread
+    evenly over the other nine. `agreement` is the papers' rho; 0.1 makes an unbiased set.
+    `images` is `(N, H, W)` or `(N, 1, H, W)`, with 0 for the background. Returns `(N, 3, H, W)`
+    uint8 images and the `(N,)` groups 10 label + colour. `generator` is a CPU generator.
+
+    >>> images, groups = biased_mnist([[[0.0, 0.3]]], [2], agreement=1.0)
+    >>> images[0, :, 0].T.tolist(), groups.tolist()
+    ([[0, 0, 255], [255, 255, 255]], [22])
+
+    Bahng et al., "Learning De-biased Representations with Biased Representations", ICML 2020,
+    arXiv 1910.02806.
+    """
+    grey, ids = _to_color(images, labels, agreement, colors=10)
+    if not (grey >= 0).all():
+        raise ValueError(
+            "images must be 0 in the background and above it elsewhere; do not normalise"
+        )
+    digits = ids.cpu()
+    color = digits.clone()
+    for digit in range(10):
+        (rows,) = torch.where(digits == digit)
+        shuffled, others = (
+            torch.randperm(size, generator=generator, device="cpu") for size in (len(rows), 9)
+        )
+        rest = rows[shuffled[int(agreement * len(rows) + _SLACK) :]]
+        color[rest] = (digit + 1 + others.repeat(len(rest) // 9 + 1)[: len(rest)]) % 10
+    backgrounds = grey.new_tensor(_BACKGROUNDS, dtype=torch.uint8)[color]
+    return backgrounds[:, :, None, None].where(grey == 0, 255), 10 * ids + color.to(ids.device)
+
+
+def _to_color(images: Any, labels: Any, agreement: float, colors: int) -> tuple[Tensor, Tensor]:
+    """Checked `(N, 1, H, W)` images and `(N,)` labels."""
     grey = images if isinstance(images, Tensor) else torch.from_numpy(np.array(images))
     ids = _class_ids(labels)
     if grey.ndim == 3:
@@ -68,13 +125,11 @@ def color_by_label(
             f"images must be (N, H, W) or (N, 1, H, W) for N = {len(ids)} labels, "
             f"got {tuple(np.shape(images))}"
         )
-    if ((ids != 0) & (ids != 1)).any():
-        raise ValueError("labels must be 0 or 1")
+    if ((ids < 0) | (ids >= colors)).any():
+        raise ValueError(f"labels must be from 0 to {colors - 1}")
     if not 0 <= agreement <= 1:
         raise ValueError(f"agreement must be between 0 and 1, got {agreement}")
-    agrees = torch.rand(len(ids), generator=generator, device="cpu") < agreement
-    color = torch.where(agrees.to(ids.device), ids, 1 - ids)
-    return grey * F.one_hot(color, 2).to(grey)[:, :, None, None], 2 * ids + color
+    return grey, ids
 
 
 def _class_ids(labels: Any) -> Tensor:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from robustops import datasets
-from robustops.datasets import color_by_label, long_tail_indices
+from robustops.datasets import biased_mnist, color_by_label, long_tail_indices
 
 
 def test_docstrings():
@@ -82,10 +82,56 @@ def test_colors():
     [
         ((2, 3, 4, 4), [0, 1], 0.9, "images must be"),
         ((1, 4, 4), [0, 1], 0.9, "images must be"),
-        ((2, 4, 4), [0, 2], 0.9, "0 or 1"),
+        ((2, 4, 4), [0, 2], 0.9, "from 0 to 1"),
         ((2, 4, 4), [0, 1], 90, "between 0 and 1"),
     ],
 )
 def test_coloring_refuses(shape, labels, agreement, cause):
     with pytest.raises(ValueError, match=cause):
         color_by_label(torch.ones(shape), labels, agreement)
+
+
+def test_biased_mnist_is_white_on_the_groups_color():
+    grey, labels = torch.rand(200, 3, 4).sub(0.5).relu(), torch.arange(200) % 10
+    images, groups = biased_mnist(grey, labels, 0.1)
+    pixels = images.permute(0, 2, 3, 1)
+    assert (images.dtype, images.shape) == (torch.uint8, (200, 3, 3, 4))
+    assert (pixels[grey > 0] == 255).all()
+    assert (groups // 10).equal(labels)
+    colors = (groups % 10)[:, None, None].expand_as(grey)
+    pairs = torch.column_stack([colors[grey == 0], pixels[grey == 0]]).unique(dim=0)
+    assert pairs[:, 0].tolist() == list(range(10))
+    assert len(pairs[:, 1:].unique(dim=0)) == 10
+    assert pairs[[0, 3, 9], 1:].tolist() == [[255, 0, 0], [225, 225, 0], [128, 128, 128]]
+
+
+@pytest.mark.parametrize(
+    ("agreement", "own"), [(0, 0), (0.1, 10), (0.29, 29), (0.955, 95), (1, 100)]
+)
+def test_biased_mnist_has_exact_shares(agreement, own):
+    _, groups = biased_mnist(torch.zeros(1000, 1, 1), torch.arange(1000) % 10, agreement)
+    counts = groups.bincount(minlength=100).view(10, 10)
+    others = counts[~torch.eye(10, dtype=torch.bool)]
+    assert (counts.diag() == own).all()
+    assert others.max() - others.min() <= 1
+
+
+def test_biased_mnist_follows_its_generator_for_any_input_type():
+    grey, labels = torch.randint(3, (50, 2, 2)), torch.arange(50) % 5
+
+    def build(images, labels, seed):
+        return biased_mnist(images, labels, 0.5, generator=torch.Generator().manual_seed(seed))[0]
+
+    expected = build(grey, labels, 0)
+    for images in (grey.tolist(), grey.numpy().astype(np.uint8), grey[:, None] / 2, grey > 0):
+        assert build(images, pd.Series(labels.tolist()), 0).equal(expected)
+    assert not build(grey, labels, 1).equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("pixel", "label", "cause"),
+    [(-0.42, 0, "normalise"), (float("nan"), 0, "0 in the background"), (0, 10, "from 0 to 9")],
+)
+def test_biased_mnist_refuses(pixel, label, cause):
+    with pytest.raises(ValueError, match=cause):
+        biased_mnist([[[pixel]]], [label], 0.9)
