@@ -5,7 +5,7 @@ import gzip
 import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,30 @@ def hold_out(strata: Tensor, seed: int) -> Tensor:
     return held
 
 
+def in_memory(split: Split, order: Iterable[int], batch_size: int) -> DataLoader[Any]:
+    """Indexes the tensors once a batch, which is much faster than collating single rows."""
+    return DataLoader(TensorDataset(*split), None, sampler=BatchSampler(order, batch_size, False))
+
+
+def best_on_grid(
+    name: str,
+    fit: Callable[..., nn.Module],
+    validate: Callable[[nn.Module], float],
+    **grid: Sequence[Any],
+) -> nn.Module:
+    """Call `fit` at each point of the grid, and return the model that validates highest."""
+
+    def trials() -> Iterator[tuple[float, dict[str, Any], nn.Module]]:
+        for values in itertools.product(*grid.values()):
+            setting = dict(zip(grid, values, strict=True))
+            model = fit(**setting)
+            yield validate(model), setting, model
+
+    score, setting, model = max(trials(), key=lambda trial: trial[0])
+    print(f"{name}: {setting} validates at {score:.1%}", file=sys.stderr)
+    return model
+
+
 @dataclass
 class Experiment:
     """One seed's data and budget, which all the methods of a comparison share."""
@@ -90,14 +114,12 @@ class Experiment:
         model = nn.Sequential(nn.Flatten(), *body, head(self.hidden or features, classes))
         optimizer = torch.optim.Adam(model.parameters(), learning_rate, weight_decay=l2, fused=True)
 
-        rows = TensorDataset(*self.train)
         order = (
             robustops.BalancedSampler(self.train[2], seed=self.seed)
             if balanced
-            else RandomSampler(rows)
+            else RandomSampler(self.train[1])
         )
-        # Indexing the tensors once a batch is much faster than collating single rows.
-        loader = DataLoader(rows, None, sampler=BatchSampler(order, self.batch_size, False))
+        loader = in_memory(self.train, order, self.batch_size)
         robustops.Trainer(
             model,
             optimizer,
@@ -110,20 +132,22 @@ class Experiment:
         return model
 
     def tune(self, name: str, fit: Callable[..., nn.Module], **grid: Sequence[Any]) -> nn.Module:
-        """Call `fit` at each point of the grid, and return the model that validates best.
-
-        That is by worst-group accuracy or, without groups, by balanced accuracy.
-        """
+        """The grid's best model by worst-group accuracy or, without groups, balanced accuracy."""
         figure = "worst_group_accuracy" if len(self.validation) == 3 else "balanced_accuracy"
-        trials = []
-        for values in itertools.product(*grid.values()):
-            setting = dict(zip(grid, values, strict=True))
-            model = fit(**setting)
-            score = getattr(robustops.evaluate(model, [self.validation]), figure)
-            trials.append((score, setting, model))
-        score, setting, model = max(trials, key=lambda trial: trial[0])
-        print(f"seed {self.seed}, {name}: {setting} validates at {score:.1%}", file=sys.stderr)
-        return model
+
+        def validate(model: nn.Module) -> float:
+            return getattr(robustops.evaluate(model, [self.validation]), figure)
+
+        return best_on_grid(f"seed {self.seed}, {name}", fit, validate, **grid)
+
+
+def errors_by_frequency(result: robustops.Evaluation, counts: Tensor) -> dict[str, float]:
+    """The two accuracies, and the mean error of each third of the classes by training count."""
+    figures = {"Balanced accuracy": result.balanced_accuracy, "Accuracy": result.accuracy}
+    thirds = counts.argsort(descending=True, stable=True).tensor_split(3)
+    for third, classes in zip(("common", "middle", "rare"), thirds, strict=True):
+        figures[f"Error, {third}"] = 1 - result.class_accuracy[classes].nanmean().item()
+    return figures
 
 
 def report(title: str, tables: Sequence[Table]) -> None:

@@ -13,7 +13,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import Experiment, Split, Table, command_line, hold_out, read_idx, report
+from common import (
+    Experiment,
+    Split,
+    Table,
+    command_line,
+    errors_by_frequency,
+    hold_out,
+    read_idx,
+    report,
+)
 from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import Tensor, nn
 
@@ -64,15 +73,6 @@ class CosineLinear(nn.Linear):
         return F.linear(F.normalize(input), F.normalize(self.weight))
 
 
-class Corrected(nn.Module):
-    def __init__(self, model: nn.Module, correct: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.model, self.correct = model, correct
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.correct(self.model(input))
-
-
 def compare(dataset: str, folder: Path, seed: int, **budget: Any) -> Table:
     load, hidden, learning_rate, strengths = DATASETS[dataset]
     train, validation, test = load(folder, seed)
@@ -86,7 +86,7 @@ def compare(dataset: str, folder: Path, seed: int, **budget: Any) -> Table:
         classes = weight if adjust is robustops.normalize_logits else counts
         inputs, labels = (each.to(weight.device) for each in validation)
         tau = robustops.choose_tau(model(inputs), labels, classes, adjust=adjust, **search).tau
-        return Corrected(model, lambda logits: adjust(logits, classes, tau))
+        return robustops.AdjustedModel(model, classes, tau, adjust=adjust)
 
     methods: dict[str, Callable[..., nn.Module]] = {
         "ERM": erm,
@@ -100,13 +100,10 @@ def compare(dataset: str, folder: Path, seed: int, **budget: Any) -> Table:
         "Equalised margin": partial(fit, PairwiseMarginLoss.equalized(counts)),
         "Combined margin": partial(fit, PairwiseMarginLoss.combined(counts)),
     }
-    thirds = counts.argsort(descending=True, stable=True).tensor_split(3)
     table = {}
     for name, method in methods.items():
         result = robustops.evaluate(experiment.tune(name, method, l2=strengths), [test])
-        table[name] = {"Balanced accuracy": result.balanced_accuracy, "Accuracy": result.accuracy}
-        for third, classes in zip(("common", "middle", "rare"), thirds, strict=True):
-            table[name][f"Error, {third}"] = 1 - result.class_accuracy[classes].nanmean().item()
+        table[name] = errors_by_frequency(result, counts)
     return table
 
 

@@ -2,6 +2,25 @@ import gzip
 import struct
 
 import numpy as np
+from PIL import Image
+
+# An untrained backbone of timm's, so that nothing is downloaded.
+TINY = (
+    "--backbone",
+    "test_resnet",
+    "--no-pretrained",
+    "--size",
+    32,
+    "--batch-size",
+    8,
+    "--seeds",
+    0,
+)
+
+
+def write_image(path, color, size=(20, 24)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, color).save(path)
 
 
 def write_idx(folder, training_copies, compress):
