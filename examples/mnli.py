@@ -8,9 +8,7 @@ hypothesis has a negation word. GGD's biased model sees only the hypothesis.
   --paper      the Group DRO paper's setting: BERT, fine-tuned for three epochs, split 50/20/30
 """
 
-import argparse
 import csv
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,16 +17,26 @@ from typing import Any
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from common import Table, command_line, report
-from text import Method, Study, folds, frozen_states, pad, parse
+from common import Table, report
+from images import Setting, read_setting, setting_options
+from text import Method, Study, folds, frozen_states, pad
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import robustops
 
 LABELS = ["contradiction", "entailment", "neutral"]
+GROUPS = [f"{label.title()}{negated}" for label in LABELS for negated in ("", ", negated")]
 COLUMNS = ["sentence1", "sentence2", "gold_label"]
 TRUNCATION: dict[str, Any] = {"truncation": True, "max_length": 128}
+CPU = {
+    "encoder": "sentence-transformers/all-MiniLM-L6-v2",
+    "steps": 300,
+    "batch_size": 128,
+    "learning_rates": [1e-3],
+    "l2s": [0.03, 0.1, 0.3],
+    "step_size": 0.1,  # Group DRO's. In so few steps, 0.01 would hardly move the weights.
+}
 PAPER = {
     "encoder": "google-bert/bert-base-uncased",
     "steps": 19_330,
@@ -68,12 +76,12 @@ def pair_features(premise: Tensor, hypothesis: Tensor) -> Tensor:
     return torch.cat([u, v, (u - v).abs(), u * v, added, dropped])
 
 
-def frozen(pairs: pd.DataFrame, args: argparse.Namespace) -> tuple[Study, Build, Build]:
+def frozen(pairs: pd.DataFrame, setting: Setting) -> tuple[Study, Build, Build]:
     """The study, and the builders of the model and of the hypothesis-only model."""
-    tokenizer = AutoTokenizer.from_pretrained(args.encoder)
+    tokenizer = AutoTokenizer.from_pretrained(setting.encoder)
     ids, sentences = pd.factorize(pairs[["sentence1", "sentence2"]].to_numpy().ravel())
     tokens = tokenizer(list(sentences), **TRUNCATION)
-    states = frozen_states(AutoModel.from_pretrained(args.encoder), tokenizer, tokens, args)
+    states = frozen_states(AutoModel.from_pretrained(setting.encoder), tokenizer, tokens, setting)
     features = torch.stack([pair_features(states[p], states[h]) for p, h in ids.reshape(-1, 2)])
     labels, groups = torch.tensor(pairs[["label", "group"]].to_numpy()).T
     width = states[0].shape[1]
@@ -86,15 +94,15 @@ def frozen(pairs: pd.DataFrame, args: argparse.Namespace) -> tuple[Study, Build,
         return nn.Sequential(nn.BatchNorm1d(inputs, affine=False), nn.Linear(inputs, len(LABELS)))
 
     return (
-        Study(args, batch, "worst_group_accuracy"),
+        Study(setting, batch, "worst_group_accuracy"),
         partial(linear, features.shape[1]),
         partial(linear, width),
     )
 
 
-def fine_tuned(pairs: pd.DataFrame, args: argparse.Namespace) -> tuple[Study, Build, Build]:
+def fine_tuned(pairs: pd.DataFrame, setting: Setting) -> tuple[Study, Build, Build]:
     """As `frozen`. The hypothesis-only model is a second encoder."""
-    tokenizer = AutoTokenizer.from_pretrained(args.encoder)
+    tokenizer = AutoTokenizer.from_pretrained(setting.encoder)
     both = tokenizer(list(pairs["sentence1"]), list(pairs["sentence2"]), **TRUNCATION)
     alone = tokenizer(list(pairs["sentence2"]), **TRUNCATION)
     labels, groups = torch.tensor(pairs[["label", "group"]].to_numpy()).T
@@ -104,45 +112,42 @@ def fine_tuned(pairs: pd.DataFrame, args: argparse.Namespace) -> tuple[Study, Bu
         return robustops.Batch(inputs, labels[rows], groups[rows], [hypotheses])
 
     def build() -> nn.Module:
-        return AutoModelForSequenceClassification.from_pretrained(args.encoder, num_labels=3)
+        return AutoModelForSequenceClassification.from_pretrained(setting.encoder, num_labels=3)
 
-    return Study(args, batch, "worst_group_accuracy"), build, build
+    return Study(setting, batch, "worst_group_accuracy"), build, build
 
 
 def compare(pairs: pd.DataFrame, study: Study, model: Build, biased: Build, seed: int) -> Table:
     labels, groups = torch.tensor(pairs[["label", "group"]].to_numpy()).T
-    args, premises = study.args, pairs["sentence1"]
-    dro = robustops.GroupDROLoss(6, step_size=args.step_size)
+    setting, premises = study.setting, pairs["sentence1"]
+    dro = robustops.GroupDROLoss(len(GROUPS), step_size=setting.step_size)
     methods = [
         Method("ERM", lambda: [model()], robustops.CrossEntropyLoss()),
         Method("Group DRO", lambda: [model()], dro, balance=groups),
         Method("GGD_gs", lambda: [model(), biased()], robustops.GGDLoss()),
-        Method("GGD_cr", lambda: [model(), biased()], robustops.GGDLoss(args.steps, start=0.5)),
+        Method("GGD_cr", lambda: [model(), biased()], robustops.GGDLoss(setting.steps, start=0.5)),
     ]
-    splits = [next(folds(premises, seed, (5, 2, 3)))] if args.paper else folds(premises, seed)
+    grid = {"learning_rate": setting.learning_rates, "l2": setting.l2s}
+    splits = [next(folds(premises, seed, (5, 2, 3)))] if setting.paper else folds(premises, seed)
     # The folds are pooled before the worst group is taken: one fold has few rows of it.
-    metrics: dict[str, robustops.GroupMetrics] = defaultdict(robustops.GroupMetrics)
+    metrics = {method.name: robustops.GroupMetrics(len(GROUPS)) for method in methods}
     for train, validation, test in splits:
         for method in methods:
-            logits = study.predict(study.tune(method, seed, train, validation, args.l2s), test)
+            logits = study.predict(study.tune(method, seed, train, validation, **grid), test)
             metrics[method.name].update(logits, labels[test], groups[test])
-    results = {name: each.compute() for name, each in metrics.items()}
-    return {
-        name: {"Worst group": result.worst_group_accuracy, "Average": result.accuracy}
-        for name, result in results.items()
-    }
+    return {name: figures(each.compute()) for name, each in metrics.items()}
+
+
+def figures(result: robustops.Evaluation) -> dict[str, float]:
+    by_group = dict(zip(GROUPS, result.group_accuracy.tolist(), strict=True))
+    return {"Worst group": result.worst_group_accuracy, "Average": result.accuracy, **by_group}
 
 
 def main() -> None:
-    parser = command_line(__doc__, steps=300)
-    parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--step-size", type=float, default=0.1, help="Group DRO's")
-    parser.add_argument("--learning-rates", type=float, nargs="+", default=[1e-3])
-    parser.add_argument("--l2s", type=float, nargs="+", default=[0.03, 0.1, 0.3])
-    args = parse(parser, batch_size=128, paper=PAPER)
-    pairs = read(args.data)
-    setting = (fine_tuned if args.paper else frozen)(pairs, args)
-    report("Test accuracy, %", [compare(pairs, *setting, seed) for seed in args.seeds])
+    setting = read_setting(setting_options(__doc__, CPU), lambda _: PAPER)
+    pairs = read(setting.data)
+    prepared = (fine_tuned if setting.paper else frozen)(pairs, setting)
+    report("Test accuracy, %", [compare(pairs, *prepared, seed) for seed in setting.seeds])
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ sentence that shares the most words with them.
                file, such as dev-v1.1.json and Adversarial SQuAD's
 """
 
-import argparse
 import copy
 import json
 import math
@@ -22,8 +21,9 @@ from pathlib import Path
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from common import Table, command_line, report
-from text import Fold, Method, Study, folds, frozen_states, pad, parse
+from common import Table, report
+from images import Setting, read_setting, setting_options
+from text import Fold, Method, Study, folds, frozen_states, pad
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoTokenizer
@@ -32,6 +32,12 @@ import robustops
 
 WINDOW, OVERLAP, LONGEST_ANSWER = 384, 128, 30  # In tokens.
 TRAINING_FILE = "train-v1.1"
+CPU = {
+    "encoder": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "steps": 200,
+    "batch_size": 16,
+    "learning_rates": [3e-3, 1e-2, 3e-2],
+}
 PAPER = {"encoder": "google-bert/bert-base-uncased", "steps": 9000, "learning_rates": [3e-5]}
 
 
@@ -97,10 +103,10 @@ class Reader(nn.Module):
 class Windows:
     """Each question with overlapping stretches of its context. Token 0 stands for "not here"."""
 
-    def __init__(self, questions: pd.DataFrame, args: argparse.Namespace) -> None:
+    def __init__(self, questions: pd.DataFrame, setting: Setting) -> None:
         self.questions = questions
-        self.tokenizer = AutoTokenizer.from_pretrained(args.encoder)
-        self.encoder = AutoModel.from_pretrained(args.encoder)
+        self.tokenizer = AutoTokenizer.from_pretrained(setting.encoder)
+        self.encoder = AutoModel.from_pretrained(setting.encoder)
         self.tokens = self.tokenizer(
             list(questions["question"]),
             list(questions["context"]),
@@ -119,7 +125,9 @@ class Windows:
             spans.append([0, 0] if None in span else span)
         self.spans = torch.tensor(spans)
         self.states = (
-            None if args.paper else frozen_states(self.encoder, self.tokenizer, self.tokens, args)
+            None
+            if setting.paper
+            else frozen_states(self.encoder, self.tokenizer, self.tokens, setting)
         )
 
     def of(self, questions: Tensor) -> Tensor:
@@ -184,12 +192,12 @@ def compare(windows: Windows, study: Study, seed: int) -> Table:
         Method("ERM", lambda: windows.models(with_twin=False), robustops.CrossEntropyLoss()),
         Method("GGD_se", lambda: windows.models(with_twin=True), robustops.GGDLoss()),
     ]
-    table = {}
+    table, rates = {}, study.setting.learning_rates
     for method in methods:
         guesses = {}
-        for fold in splits(windows.questions, seed, study.args.paper):
+        for fold in splits(windows.questions, seed, study.setting.paper):
             train, validation, test = map(windows.of, fold)
-            model = study.tune(method, seed, train, validation)
+            model = study.tune(method, seed, train, validation, learning_rate=rates)
             guesses.update(windows.answers(test, study.predict(model, test)))
         for file, row in figures(windows.questions, guesses).items():
             table[f"{method.name} on {file}"] = row
@@ -197,13 +205,10 @@ def compare(windows: Windows, study: Study, seed: int) -> Table:
 
 
 def main() -> None:
-    parser = command_line(__doc__, steps=200)
-    parser.add_argument("--encoder", default="cross-encoder/ms-marco-MiniLM-L6-v2")
-    parser.add_argument("--learning-rates", type=float, nargs="+", default=[3e-3, 1e-2, 3e-2])
-    args = parse(parser, batch_size=16, paper=PAPER)
-    windows = Windows(read(args.data), args)
-    study = Study(args, windows.batch)
-    report("Test figures, %", [compare(windows, study, seed) for seed in args.seeds])
+    setting = read_setting(setting_options(__doc__, CPU), lambda _: PAPER)
+    windows = Windows(read(setting.data), setting)
+    study = Study(setting, windows.batch)
+    report("Test figures, %", [compare(windows, study, seed) for seed in setting.seeds])
 
 
 if __name__ == "__main__":

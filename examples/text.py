@@ -1,16 +1,16 @@
 """What the text recipes share: folds, a frozen encoder's states, and training on row numbers."""
 
-import argparse
 import copy
-import itertools
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
+from common import best_on_grid
+from images import Setting, autocast, measure
 from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 from transformers import PreTrainedTokenizerBase
@@ -19,25 +19,6 @@ import robustops
 
 # The numbers of the training, validation and test rows.
 Fold = tuple[Tensor, Tensor, Tensor]
-
-
-def parse(
-    parser: argparse.ArgumentParser, batch_size: int, paper: dict[str, Any]
-) -> argparse.Namespace:
-    """Add the shared options. `--paper` replaces defaults, so an option given still holds."""
-    parser.add_argument("--batch-size", type=int, default=batch_size)
-    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--paper", action="store_true", help=f"for a GPU: {paper}")
-    if parser.parse_args().paper:
-        parser.set_defaults(**paper)
-    args = parser.parse_args()
-    args.device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    args.precision = getattr(torch, args.precision)
-    return args
-
-
-def autocast(args: argparse.Namespace) -> torch.autocast:
-    return torch.autocast(args.device.type, torch.bfloat16, args.precision == torch.bfloat16)
 
 
 def folds(units: pd.Series, seed: int, shares: tuple[int, int, int] = (3, 1, 1)) -> Iterator[Fold]:
@@ -67,14 +48,16 @@ def pad(tokenizer: PreTrainedTokenizerBase, tokens: Any, rows: Tensor) -> dict[s
 
 @torch.no_grad()
 def frozen_states(
-    encoder: nn.Module, tokenizer: PreTrainedTokenizerBase, tokens: Any, args: argparse.Namespace
+    encoder: nn.Module, tokenizer: PreTrainedTokenizerBase, tokens: Any, setting: Setting
 ) -> list[Tensor]:
     """Each row's (length, width) output, so that all the runs share one pass of the encoder."""
-    encoder.to(args.device).eval()
+    encoder.to(setting.device).eval()
     lengths, states = torch.tensor([len(ids) for ids in tokens["input_ids"]]), {}
-    with autocast(args):
+    with autocast(setting):
         for rows in lengths.argsort().split(32):  # Rows of like length need little padding.
-            inputs = {key: ids.to(args.device) for key, ids in pad(tokenizer, tokens, rows).items()}
+            inputs = {
+                key: ids.to(setting.device) for key, ids in pad(tokenizer, tokens, rows).items()
+            }
             outputs = encoder(**inputs).last_hidden_state.float().cpu()
             for row, output in zip(rows.tolist(), outputs, strict=True):
                 states[row] = output[: lengths[row]]
@@ -91,31 +74,22 @@ class Method:
 
 @dataclass
 class Study:
-    """The data, the budget and the grid, which all the methods of a comparison share."""
+    """The data and the budget, which all the methods of a comparison share."""
 
-    args: argparse.Namespace
+    setting: Setting
     batch: Callable[[Tensor], robustops.Batch]  # From row numbers; its input holds keywords.
     select_by: Any = "accuracy"
 
     def tune(
-        self,
-        method: Method,
-        seed: int,
-        train: Tensor,
-        validation: Tensor,
-        l2s: Sequence[float] = (0.0,),
+        self, method: Method, seed: int, train: Tensor, validation: Tensor, **grid: Sequence[float]
     ) -> nn.Module:
         """The model that validates best, of ten checkpoints at each point of the grid."""
-
-        def trial(learning_rate: float, l2: float) -> tuple[float, str, nn.Module]:
-            model, history = self.fit(method, seed, train, learning_rate, l2, validation)
-            score = max(getattr(each, self.select_by) for each in history.validations)
-            return score, f"learning rate {learning_rate}, L2 {l2}", model
-
-        grid = itertools.product(self.args.learning_rates, l2s)
-        score, setting, model = max(itertools.starmap(trial, grid), key=lambda each: each[0])
-        print(f"seed {seed}, {method.name}: {setting} validates at {score:.1%}", file=sys.stderr)
-        return model
+        return best_on_grid(
+            f"seed {seed}, {method.name}",
+            partial(self.fit, method, seed, train, validation=validation),
+            lambda model: getattr(self.evaluate(model, validation), self.select_by),
+            **grid,
+        )
 
     def fit(
         self,
@@ -125,9 +99,9 @@ class Study:
         learning_rate: float,
         l2: float = 0.0,
         validation: Tensor | None = None,
-    ) -> tuple[nn.Module, robustops.History]:
+    ) -> nn.Module:
         """Train new models by Adam, with a learning rate that falls to zero."""
-        steps, batch_size = self.args.steps, self.args.batch_size
+        steps, batch_size = self.setting.steps, self.setting.batch_size
         torch.manual_seed(seed)
         # Drawn before the models are made, so that ERM and GGD see the same batches.
         order = list(
@@ -135,7 +109,7 @@ class Study:
             if method.balance is None
             else robustops.BalancedSampler(method.balance[train], steps * batch_size, seed=seed)
         )
-        model, *biased = models = nn.ModuleList(method.build()).to(self.args.device).train()
+        model, *biased = models = nn.ModuleList(method.build()).to(self.setting.device).train()
         optimizer = torch.optim.Adam(
             models.parameters(), learning_rate, weight_decay=l2, fused=True
         )
@@ -147,22 +121,28 @@ class Study:
             biased_models=biased,
             scheduler=torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps),
             unpack=self.batch if biased else lambda rows: self.batch(rows)[:3],
-            device=self.args.device,
-            precision=self.args.precision,
+            device=self.setting.device,
+            precision=self.setting.precision,
             max_grad_norm=1.0,
-            progress=self.args.paper,
+            progress=self.setting.paper,
             **({} if validation is None else selection),
         )
         held = None if validation is None else validation.split(batch_size)
-        return model, trainer.fit(train[order].split(batch_size), held, steps=steps)
+        trainer.fit(train[order].split(batch_size), held, steps=steps)
+        return model
+
+    def evaluate(self, model: nn.Module, rows: Tensor) -> robustops.Evaluation:
+        return measure(self.setting, model, rows.split(self.setting.batch_size), unpack=self.batch)
 
     @torch.no_grad()
     def predict(self, model: nn.Module, rows: Tensor) -> Tensor:
         model.eval()
         logits = []
-        with autocast(self.args):
-            for some in rows.split(self.args.batch_size):
+        with autocast(self.setting):
+            for some in rows.split(self.setting.batch_size):
                 inputs = self.batch(some).input
-                output = model(**{key: each.to(self.args.device) for key, each in inputs.items()})
+                output = model(
+                    **{key: each.to(self.setting.device) for key, each in inputs.items()}
+                )
                 logits.append(getattr(output, "logits", output).float().cpu())
         return torch.cat(logits)

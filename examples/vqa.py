@@ -14,7 +14,6 @@ prior and would choose the most biased model. They give the in-distribution colu
   --paper      the widths, batch size and 25 epochs of the GGE authors' code, without GloVe
 """
 
-import argparse
 import base64
 import json
 import re
@@ -23,8 +22,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from common import Table, command_line, report
-from text import Method, Study, folds, parse
+from common import Table, report
+from images import Setting, read_setting, setting_options
+from text import Method, Study, folds
 from torch import Tensor, nn
 
 import robustops
@@ -39,6 +39,7 @@ FILES = {
 }
 FEATURES = "trainval_resnet101_faster_rcnn_genome_36.tsv"
 MAX_WORDS, LEAST_ANSWER_COUNT = 14, 9
+CPU = {"steps": 2000, "batch_size": 128, "learning_rate": 2e-3, "width": 128}
 PAPER = {"steps": 17_000, "batch_size": 512, "learning_rate": 1e-3, "width": 1024}
 
 
@@ -152,14 +153,12 @@ class UpDown(nn.Module):
         return self.classifier(self.asked(question) * self.seen((weights * regions).sum(1)))
 
 
-def compare(
-    rows: pd.DataFrame, regions: dict[int, Tensor], args: argparse.Namespace, seed: int
-) -> Table:
+def compare(rows: pd.DataFrame, regions: dict[int, Tensor], setting: Setting, seed: int) -> Table:
     # The training file's rows come first.
     train, held, _ = next(folds(rows["image"][rows["known"]], seed, (4, 1, 0)))
     tests = {"Test": torch.tensor(rows.index[~rows["known"]]), "In distribution": held}
     questions = Questions(rows, regions, train)
-    words, answers, width = len(questions.vocabulary), len(questions.answers), args.width
+    words, answers, width = len(questions.vocabulary), len(questions.answers), setting.width
 
     def alone() -> list[nn.Module]:
         return [UpDown(words, questions.regions[0].shape[1], width, answers)]
@@ -170,33 +169,28 @@ def compare(
 
     # With no biased model and no prior, GGDLoss is binary cross-entropy summed over the answers.
     supervised = robustops.GGDLoss(activation="sigmoid")
-    curriculum = robustops.GGDLoss(args.steps, start=0.5, activation="sigmoid")
+    curriculum = robustops.GGDLoss(setting.steps, start=0.5, activation="sigmoid")
     methods = [
         Method("ERM", alone, supervised),
         Method("GGD_gs", with_question_only, supervised),
         Method("GGD_cr", with_question_only, curriculum),
     ]
-    study, table = Study(args, questions.batch), {}
+    study, table = Study(setting, questions.batch), {}
     for method in methods:
-        model, _ = study.fit(method, seed, train, args.learning_rate)
+        model = study.fit(method, seed, train, setting.learning_rate)
         table[method.name] = {
-            name: robustops.evaluate(
-                model, test.split(args.batch_size), unpack=questions.batch, loss="sigmoid"
-            ).accuracy
-            for name, test in tests.items()
+            name: study.evaluate(model, test).accuracy for name, test in tests.items()
         }
     return table
 
 
 def main() -> None:
-    parser = command_line(__doc__, steps=2000)
+    parser = setting_options(__doc__, CPU)
     parser.add_argument("--dataset", choices=FILES, default="vqacp")
-    parser.add_argument("--width", type=int, default=128)
-    parser.add_argument("--learning-rate", type=float, default=2e-3)
-    args = parse(parser, batch_size=128, paper=PAPER)
-    rows = read_questions(args.data, args.dataset)
-    regions = read_regions(args.data / FEATURES, set(rows["image"]))
-    report("VQA accuracy, %", [compare(rows, regions, args, seed) for seed in args.seeds])
+    setting = read_setting(parser, lambda _: PAPER)
+    rows = read_questions(setting.data, setting.dataset)
+    regions = read_regions(setting.data / FEATURES, set(rows["image"]))
+    report("VQA accuracy, %", [compare(rows, regions, setting, seed) for seed in setting.seeds])
 
 
 if __name__ == "__main__":

@@ -80,6 +80,7 @@ def test_cross_validation_on_a_frozen_encoder(run, tmp_path, encoder, pairs):
     options = "--seeds 0 --steps 60 --learning-rates 0.1 --l2s 0 --batch-size 256"
     table = run("mnli", tmp_path, encoder, *options.split())
     assert table["ERM"]["Worst group"] < 20
+    assert table["ERM"]["Contradiction, negated"] > 80 > table["ERM"]["Contradiction"]
     assert_the_methods_resist_the_shortcut(table)
 
 

@@ -49,8 +49,8 @@ def test_tuning_follows_the_validation_rows(example):
     def batch(rows):
         return robustops.Batch({"input": torch.zeros(len(rows), 1)}, labels[rows])
 
-    study = text.Study(Namespace(**CPU, steps=2, batch_size=1, learning_rates=[1, 1e-3]), batch)
+    study = text.Study(Namespace(**CPU, steps=2, batch_size=1), batch)
     method = text.Method("ERM", build, robustops.CrossEntropyLoss())
     for row in torch.tensor([[0], [1]]):
-        model = study.tune(method, 0, torch.tensor([2]), row)
+        model = study.tune(method, 0, torch.tensor([2]), row, learning_rate=[1, 1e-3])
         assert study.predict(model, row).argmax() == labels[row]
