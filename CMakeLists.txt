@@ -24,7 +24,9 @@ foreach(name IN LISTS INSTRUCTION_SETS)
   pybind11_add_module(_${name} NO_EXTRAS ${SOURCES})
   target_compile_definitions(_${name} PRIVATE MODULE_NAME=_${name})
   target_compile_options(_${name} PRIVATE ${FLAGS_${name}} -Wall -Wextra -Wno-psabi
-                         -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+                         -ffp-contract=fast -fno-math-errno -fno-trapping-math
+                         # Interleaves the exponentials' long chains, as Clang does by default.
+                         "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   if(NOT APPLE)
     target_link_libraries(_${name} PRIVATE OpenMP::OpenMP_CXX)
   endif()

@@ -1,45 +1,79 @@
 // Runs the row kernel over a whole batch: losses, their gradient, and pseudo-labels.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include "group_sums.h"
 #include "row_kernel.h"
+#include "tensors.h"
 
 namespace robustops {
 namespace {
 
-// In the order of _describe in robustops/kernels/cpu/cross_entropy.py.
-using RowsArgument =
-    std::tuple<int64_t, int64_t, int64_t, MatrixArgument, ArrayArgument, MatrixArgument,
-               std::vector<MatrixArgument>, MatrixArgument, ArrayArgument, ArrayArgument,
-               ArrayArgument, ArrayArgument, ArrayArgument, int64_t, int64_t,
-               std::optional<double>, int64_t, double, double, bool>;
+// The fields of Rows in robustops/kernels/batches.py.
+enum Field {
+  kInput, kTarget, kGroup, kWeight, kSampleWeight, kLogitOffset, kTargetMargin, kPrior,
+  kCurriculum, kBiasLogits, kNumGroups, kIgnoreIndex, kLabelSmoothing, kLogitScale, kIsBinary,
+  kCountsWeights
+};
 
-Rows parse(const RowsArgument& argument) {
-  const auto& [samples, classes, positions, input, labels, scores, bias_logits, prior, weight,
-               sample_weight, logit_offset, target_margin, group, groups, rows_per_id, curriculum,
-               ignore_index, label_smoothing, logit_scale, is_binary] = argument;
-  const Shape shape{samples, classes, positions};
+std::optional<double> read_curriculum(Object curriculum) {
+  if (curriculum.is_none()) return {};
+  double share;
+  TensorView(curriculum, "curriculum").dense(1).read(0, 1, &share);
+  if (share >= 0 && share <= 1) return share;
+  throw std::invalid_argument("curriculum must be in [0, 1], got " + std::to_string(share));
+}
+
+Rows parse(const pybind11::tuple& fields) {
+  const auto field = [&](Field place) { return Object(PyTuple_GetItem(fields.ptr(), place)); };
+  const TensorView input(field(kInput), "input"), target(field(kTarget), "target");
+  const Shape shape{input.size(0), input.size(1), input.size(2)};
+  if (shape.classes < 1 || shape.classes > 1 << 30) input.refuse("of 1 to 2^30 classes");
+  const auto by_class = [&](Field place, const char* name) {
+    return TensorView(field(place), name).dense(shape.classes);
+  };
   std::vector<Matrix> biases;
-  for (const MatrixArgument& logits : bias_logits) biases.emplace_back(logits, shape);
-  return {shape, Matrix(input, shape), Array(labels), Matrix(scores, shape), std::move(biases),
-          Matrix(prior, shape), Array(weight), Array(sample_weight), Array(logit_offset),
-          Array(target_margin), {Array(group), groups, rows_per_id}, curriculum, ignore_index,
-          label_smoothing, logit_scale, is_binary};
+  for (const Object logits : field(kBiasLogits)) {
+    biases.push_back(TensorView(logits, "bias_logits").matrix(shape));
+  }
+  const bool is_soft = target.is_floating();
+  return {shape,
+          input.matrix(shape),
+          is_soft ? Array{} : target.dense(shape.rows()),
+          is_soft ? target.matrix(shape) : Matrix{},
+          std::move(biases),
+          TensorView(field(kPrior), "prior").matrix(shape),
+          by_class(kWeight, "weight"),
+          TensorView(field(kSampleWeight), "sample_weight").dense(shape.rows()),
+          by_class(kLogitOffset, "logit_offset"),
+          by_class(kTargetMargin, "target_margin"),
+          read_grouping(field(kGroup), field(kNumGroups).cast<int64_t>(), shape.samples,
+                        shape.positions),
+          read_curriculum(field(kCurriculum)),
+          field(kIgnoreIndex).cast<int64_t>(),
+          field(kLabelSmoothing).cast<double>(),
+          field(kLogitScale).cast<double>(),
+          field(kIsBinary).cast<bool>(),
+          field(kCountsWeights).cast<bool>()};
+}
+
+template <class T>
+Saved<T> read_saved(const TensorView& saved, const Rows& rows) {
+  const int count = saved.ndim() ? int(std::min<int64_t>(saved.size(0), kStatistics)) : 0;
+  return {saved.values<T>(count * rows.shape.rows()), count};
 }
 
 // Calls run(a value of the type to compute in, a function that makes a kernel, rows per chunk).
 template <class Run>
-void with_kernel(const Rows& rows, Run run) {
+void with_kernel(const Rows& rows, bool writes_matrix, Run run) {
   with_compute_type(rows.input.dtype, [&](auto zero) {
     using T = decltype(zero);
     const ClassVectors<T> vectors(rows);
     const int64_t operands = 1 + bool(rows.scores) + int64_t(rows.bias_logits.size());
     const int64_t chunk_rows = rows_per_chunk(rows.shape.rows(), rows.shape.classes * operands + 4);
+    const int64_t streams = operands + writes_matrix;
+    const int elements = kBlockElements / (streams == 1 ? 1 : streams <= 3 ? 2 : 4);
     if (AcrossRows<T>::suits(rows.input, rows.shape)) {
-      run(zero, [&] { return RowKernel<T, AcrossRows<T>>(rows, vectors); }, round_up(chunk_rows, 64));
+      run(zero, [&] { return RowKernel<T, AcrossRows<T>>(rows, vectors, elements); }, round_up(chunk_rows, 64));
     } else {
-      run(zero, [&] { return RowKernel<T, AlongClasses<T>>(rows, vectors); }, chunk_rows);
+      run(zero, [&] { return RowKernel<T, AlongClasses<T>>(rows, vectors, elements); }, chunk_rows);
     }
   });
 }
@@ -58,15 +92,18 @@ void for_all_tiles(const Rows& rows, MakeKernel make_kernel, int64_t chunk_rows,
 }
 
 // `output` takes a loss per row if there are no groups, and otherwise the groups' totals.
-void forward(const RowsArgument& argument, bool counts_weights, uintptr_t output,
-             uintptr_t statistics, int saved_statistics, int threads) {
-  const Rows rows = parse(argument);
+void forward(const pybind11::tuple& fields, Object output_object, Object saved_object, int threads) {
+  const Rows rows = parse(fields);
+  const TensorView output(output_object, "output", Origin::Fresh);
+  const TensorView statistics(saved_object, "saved", Origin::Fresh);
   const int64_t row_count = rows.shape.rows(), groups = rows.grouping.groups;
-  with_kernel(rows, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
+  const pybind11::gil_scoped_release without_gil;
+  with_kernel(rows, false, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
     using T = decltype(zero);
+    const Saved<T> saved = read_saved<T>(statistics, rows);
     const auto compute = [&](auto& kernel, T* losses) {
       kernel.compute_losses(losses);
-      kernel.save_statistics(reinterpret_cast<T*>(statistics), saved_statistics);
+      kernel.save_statistics(saved);
     };
     const auto write_losses = [&](T* all_losses) {
       for_all_tiles(rows, make_kernel, chunk_rows, threads, [&](auto& kernel, int64_t first, int count) {
@@ -75,7 +112,7 @@ void forward(const RowsArgument& argument, bool counts_weights, uintptr_t output
         write_run(all_losses + first, 1, count, &losses[0]);
       });
     };
-    if (groups == 0) return write_losses(reinterpret_cast<T*>(output));
+    if (groups == 0) return write_losses(output.required<T>(row_count));
 
     // With many groups a chunk is too short to pay for a table, so the sums get their own pass.
     std::unique_ptr<T[]> all_losses;
@@ -84,11 +121,12 @@ void forward(const RowsArgument& argument, bool counts_weights, uintptr_t output
       write_losses(all_losses.get());
     }
     const int64_t table_rows = all_losses ? rows_per_table(row_count, groups) : chunk_rows;
-    sum_by_group<T>(row_count, groups, table_rows, threads, reinterpret_cast<double*>(output), [&] {
+    double* const totals = output.required<double>(2 * groups);
+    sum_by_group<T>(row_count, rows.grouping, table_rows, threads, totals, [&] {
       return [&, kernel = make_kernel()](int64_t first, int count, GroupedRows<T>& tile) mutable {
         kernel.begin_tile(first, count);
-        rows.grouping.read(first, count, kernel.marks(), &tile.group[0]);
-        if (counts_weights) kernel.read_class_weights(tile.count);
+        tile.marks = kernel.marks();
+        if (rows.counts_weights) kernel.read_class_weights(tile.count);
         if (all_losses) return read_run(&all_losses[first], 1, count, &tile.value[0]);
         compute(kernel, tile.value);
       };
@@ -96,30 +134,36 @@ void forward(const RowsArgument& argument, bool counts_weights, uintptr_t output
   });
 }
 
-void backward(const RowsArgument& argument, uintptr_t statistics, int saved_statistics,
-              const ArrayArgument& upstream, uintptr_t coefficient, const MatrixArgument& output,
-              int threads) {
-  const Rows rows = parse(argument);
-  const Matrix gradient(output, rows.shape);
-  gradient.advise_huge_pages(gradient.extent);
-  with_kernel(rows, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
+void backward(const pybind11::tuple& fields, Object saved_object, Object upstream_object,
+              Object coefficient_object, Object output, int threads) {
+  const Rows rows = parse(fields);
+  const int64_t groups = rows.grouping.groups;
+  const TensorView statistics(saved_object, "saved");
+  const Array upstream =
+      TensorView(upstream_object, "upstream").strided(groups ? groups : rows.shape.rows());
+  const double* coefficient =
+      TensorView(coefficient_object, "coefficient", Origin::Fresh).values<double>(groups);
+  const Matrix gradient = TensorView(output, "gradient", Origin::Fresh).matrix(rows.shape);
+  const pybind11::gil_scoped_release without_gil;
+  if (gradient.data != rows.input.data) gradient.advise_huge_pages(gradient.extent);
+  with_kernel(rows, true, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
     using T = decltype(zero);
-    const RowGradients<T> gradients(Array(upstream), reinterpret_cast<const double*>(coefficient),
-                                    rows.grouping);
+    const Saved<T> saved = read_saved<T>(statistics, rows);
+    const RowGradients<T> gradients(upstream, coefficient, rows.grouping);
     for_all_tiles(rows, make_kernel, chunk_rows, threads, [&](auto& kernel, int64_t first, int count) {
       PerRow<T> of_losses;
       gradients.read(first, count, kernel.marks(), of_losses);
-      kernel.write_gradient(gradient, of_losses, reinterpret_cast<const T*>(statistics),
-                            saved_statistics);
+      kernel.write_gradient(gradient, of_losses, saved);
     });
   });
 }
 
-void pseudo_labels(const RowsArgument& argument, const MatrixArgument& output, int threads) {
-  const Rows rows = parse(argument);
-  const Matrix labels(output, rows.shape);
+void pseudo_labels(const pybind11::tuple& fields, Object output, int threads) {
+  const Rows rows = parse(fields);
+  const Matrix labels = TensorView(output, "labels", Origin::Fresh).matrix(rows.shape);
+  const pybind11::gil_scoped_release without_gil;
   labels.advise_huge_pages(labels.extent);
-  with_kernel(rows, [&](auto, auto make_kernel, int64_t chunk_rows) {
+  with_kernel(rows, true, [&](auto, auto make_kernel, int64_t chunk_rows) {
     for_all_tiles(rows, make_kernel, chunk_rows, threads,
                   [&](auto& kernel, int64_t, int) { kernel.write_pseudo_labels(labels); });
   });
@@ -128,10 +172,9 @@ void pseudo_labels(const RowsArgument& argument, const MatrixArgument& output, i
 }  // namespace
 
 void bind_cross_entropy(pybind11::module_& module) {
-  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
-  module.def("cross_entropy_forward", forward, without_gil);
-  module.def("cross_entropy_backward", backward, without_gil);
-  module.def("pseudo_labels", pseudo_labels, without_gil);
+  module.def("cross_entropy_forward", forward);
+  module.def("cross_entropy_backward", backward);
+  module.def("pseudo_labels", pseudo_labels);
 }
 
 }  // namespace robustops

@@ -7,7 +7,7 @@
 
 namespace robustops {
 
-// In the order of DTYPE_CODES in robustops/kernels/cpu/native.py.
+// robustops/kernels/cpu/average.py relies on this order.
 enum class DType { Float64, Float32, BFloat16, Float16, Int64, Int32, Int16, Int8, UInt8 };
 
 struct BFloat16 {
@@ -16,6 +16,23 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+
+template <class T>
+constexpr DType kTypeCode = std::is_same_v<T, double>     ? DType::Float64
+                            : std::is_same_v<T, float>    ? DType::Float32
+                            : std::is_same_v<T, BFloat16> ? DType::BFloat16
+                            : std::is_same_v<T, Float16>  ? DType::Float16
+                            : std::is_same_v<T, int64_t>  ? DType::Int64
+                                                          : DType::UInt8;
+
+// A bfloat16 that the CPU rounds to in one instruction, which takes subnormals as 0.
+struct NativeBFloat16 : BFloat16 {};
+template <>
+inline constexpr DType kTypeCode<NativeBFloat16> = DType::BFloat16;
+
+#if defined(__AVX512F__)
+inline bool has_native_bfloat16() { return __builtin_cpu_supports("avx512bf16"); }
+#endif
 
 // Calls `function` with a value of the C++ type that `dtype` names.
 template <class Function>
@@ -65,15 +82,27 @@ ALWAYS_INLINE Vec<uint32_t, Lanes> load_halves(const void* from) {
   return __builtin_convertvector(halves, Vec<uint32_t, Lanes>);
 }
 
-template <int Lanes>
+// Stores the lower (0) or upper (1) half of each word.
+template <int Lanes, int Half>
 ALWAYS_INLINE void store_halves(void* to, Vec<uint32_t, Lanes> bits) {
 #if defined(__AVX512F__)
   if constexpr (Lanes == 16) {
-    const auto halves = _mm512_maskz_cvtepi32_epi16(0xFFFF, bit_cast<__m512i>(bits));
+    constexpr Vec<uint16_t> kEven{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    const __m512i packed =
+        _mm512_permutexvar_epi16(bit_cast<__m512i>(kEven + uint16_t(Half)), bit_cast<__m512i>(bits));
+    const auto halves = _mm512_maskz_extracti64x4_epi64(0xF, packed, 0);
     return store(static_cast<uint16_t*>(to), bit_cast<Vec<uint16_t, Lanes>>(halves));
   }
 #endif
-  store(static_cast<uint16_t*>(to), __builtin_convertvector(bits, Vec<uint16_t, Lanes>));
+#if defined(__AVX2__)
+  if constexpr (Lanes == 8) {
+    const __m256i words = bit_cast<__m256i>(bits >> 16 * Half);
+    const __m128i halves =
+        _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    return store(static_cast<uint16_t*>(to), bit_cast<Vec<uint16_t, Lanes>>(halves));
+  }
+#endif
+  store(static_cast<uint16_t*>(to), __builtin_convertvector(bits >> 16 * Half, Vec<uint16_t, Lanes>));
 }
 
 template <int Lanes, class Stored>
@@ -102,6 +131,15 @@ ALWAYS_INLINE auto widen(const Stored* from) {
   }
 }
 
+#if defined(__AVX512F__)
+// In assembly, since the module must also run on CPUs that lack the instruction.
+ALWAYS_INLINE __m256i round_natively(Vec<float> values) {
+  __m256i halves;
+  asm volatile("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(values));
+  return halves;
+}
+#endif
+
 // Rounds to nearest, ties to even.
 template <int Lanes, class Stored>
 ALWAYS_INLINE void narrow(Stored* to, Vec<float, Lanes> values) {
@@ -109,9 +147,11 @@ ALWAYS_INLINE void narrow(Stored* to, Vec<float, Lanes> values) {
   using Words = Vec<uint32_t, Lanes>;
   const Words bits = bit_cast<Words>(values);
   if constexpr (std::is_same_v<Stored, BFloat16>) {
-    const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    store_halves<Lanes>(to, values == values ? rounded : Words{} + 0x7FC0);
+    const Words rounded = (bits & 0x10000) == 0 ? bits + 0x7FFF : bits + 0x8000;
+    store_halves<Lanes, 1>(to, values == values ? rounded : Words{} + 0x7FC00000);
 #if defined(__AVX512F__)
+  } else if constexpr (std::is_same_v<Stored, NativeBFloat16>) {
+    store(&to->bits, bit_cast<Vec<uint16_t, Lanes>>(round_natively(values)));
   } else if constexpr (Lanes == 16) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xFFFF, values, 0));
 #endif
@@ -127,7 +167,7 @@ ALWAYS_INLINE void narrow(Stored* to, Vec<float, Lanes> values) {
     Words half = magnitude < (113u << 23) ? subnormal : normal;
     half = magnitude >= (143u << 23) ? Words{} + 0x7C00 : half;
     half = magnitude > 0x7F800000 ? Words{} + 0x7E00 : half;
-    store_halves<Lanes>(to, half | (bits >> 16 & 0x8000));
+    store_halves<Lanes, 0>(to, half | (bits >> 16 & 0x8000));
   }
 }
 
@@ -163,6 +203,24 @@ ALWAYS_INLINE void store_some(Stored* to, V values, int64_t count, int64_t strid
   Stored converted[kCount];
   store_as(converted, values);
   for (int lane = 0; lane < kCount && lane < count; ++lane) to[lane * stride] = converted[lane];
+}
+
+// As `store_some` with a stride of 1, in one instruction where there is one.
+template <class V, class Stored>
+ALWAYS_INLINE void store_first(Stored* to, V values, int count) {
+#if defined(__AVX512F__)
+  const unsigned mask = (1u << count) - 1;
+  if constexpr (std::is_same_v<Stored, double>) return _mm512_mask_storeu_pd(to, mask, values);
+  if constexpr (std::is_same_v<Stored, float>) return _mm512_mask_storeu_ps(to, mask, values);
+  if constexpr (std::is_same_v<Stored, NativeBFloat16>) {
+    return _mm256_mask_storeu_epi16(to, mask, detail::round_natively(values));
+  }
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Stored, float>) {
+    return _mm256_maskstore_ps(to, bit_cast<__m256i>(lane_numbers<int32_t>() < count), values);
+  }
+#endif
+  store_some(to, values, count);
 }
 
 }  // namespace robustops

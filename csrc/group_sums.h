@@ -34,12 +34,12 @@ ALWAYS_INLINE void for_each_tile(int64_t chunk, int64_t chunk_rows, int64_t rows
   }
 }
 
-// A tile's rows, padded to whole vectors with rows whose group is kIgnored.
+// A tile's rows. Those with a negative mark are ignored.
 template <class T>
 struct GroupedRows {
   PerRow<T> value;
   PerRow<T> count;
-  PerRow<Int<T>> group;
+  const Int<T>* marks;
 };
 
 // A sum and a count, which one instruction adds together.
@@ -48,23 +48,26 @@ using Total = Vec<double, 2>;
 template <class T>
 class GroupTable {
  public:
-  GroupTable(Total* totals, int64_t groups) : totals_(totals), groups_(groups) {
-    std::fill(totals - 1, totals + groups, Total{});
-    if (has_copies()) std::fill(copies_, copies_ + (groups + 1) * kCopies, Total{});
+  GroupTable(Total* totals, const Grouping& grouping)
+      : totals_(totals), grouping_(grouping), groups_(grouping.groups) {
+    std::fill(totals - 1, totals + groups_, Total{});
+    if (has_copies()) std::fill(copies_, copies_ + (groups_ + 1) * kCopies, Total{});
   }
 
   // Only a single group may have counts other than 1.
-  void add(const GroupedRows<T>& tile, int rows) {
+  NEVER_INLINE void add(const GroupedRows<T>& tile, int64_t first, int rows) {
+    if (grouping_.has_long_runs()) return add_by_run(tile, first, rows);
+    grouping_.read(first, rows, tile.marks, &group_[0]);
     if (groups_ <= kMaskedGroups) return add_by_mask(tile, rows);
     if (!has_copies()) {
-      for (int i = 0; i < rows; ++i) totals_[tile.group[i]] += Total{tile.value[i], 1};
+      for (int i = 0; i < rows; ++i) totals_[group_[i]] += Total{tile.value[i], 1};
       return;
     }
     // Neighbouring rows use different copies, so that a common group does not wait on itself.
     for (int i = 0; i < rows; i += kCopies) {
 #pragma GCC unroll 4
       for (int copy = 0; copy < kCopies; ++copy) {
-        copies_[(tile.group[i + copy] + 1) * kCopies + copy] += Total{tile.value[i + copy], 1};
+        copies_[(group_[i + copy] + 1) * kCopies + copy] += Total{tile.value[i + copy], 1};
       }
     }
   }
@@ -81,41 +84,69 @@ class GroupTable {
   static constexpr int kCopies = std::min(4, kLanes<T>);
   static constexpr int kCopiedGroups = 255;
 
-  bool has_copies() const { return groups_ > kMaskedGroups && groups_ <= kCopiedGroups; }
+  bool has_copies() const {
+    return groups_ > kMaskedGroups && groups_ <= kCopiedGroups && !grouping_.has_long_runs();
+  }
+
+  // The total of the rows that is_member(a vector's first row) picks, between two multiples of W.
+  template <class IsMember>
+  static ALWAYS_INLINE Total total_of(const GroupedRows<T>& tile, int begin, int end,
+                                      IsMember is_member) {
+    Vec<T> sum{}, count{};
+    for (int i = begin; i < end; i += kLanes<T>) {
+      const auto picked = is_member(i);
+      sum = picked ? sum + load(&tile.value[i]) : sum;
+      count = picked ? count + load(&tile.count[i]) : count;
+    }
+    const auto both = sum_pairs(sum, count);
+    return Total{both[0], both[1]};
+  }
 
   void add_by_mask(const GroupedRows<T>& tile, int rows) {
-    for (Int<T> group = 0; group < groups_; ++group) {
-      Vec<T> sum{}, count{};
-      for (int i = 0; i < rows; i += kLanes<T>) {
-        const auto is_member = load(&tile.group[i]) == group;
-        sum = is_member ? sum + load(&tile.value[i]) : sum;
-        count = is_member ? count + load(&tile.count[i]) : count;
-      }
-      totals_[group] += Total{sum_lanes(sum)[0], sum_lanes(count)[0]};
+    for (Int<T> id = 0; id < groups_; ++id) {
+      totals_[id] += total_of(tile, 0, rows, [&](int i) INLINE_LAMBDA { return load(&group_[i]) == id; });
     }
   }
 
+  void add_by_run(const GroupedRows<T>& tile, int64_t first, int rows) {
+    grouping_.for_each_run(first, rows, [&](int64_t id, int begin, int end) INLINE_LAMBDA {
+      const int aligned = begin / kLanes<T> * kLanes<T>;
+      const Total total = total_of(tile, aligned, end, [&](int i) INLINE_LAMBDA {
+        const auto row = lane_numbers<Int<T>>() + i;
+        return (load(tile.marks + i) | (row - begin) | (end - 1 - row)) >= 0;
+      });
+      if (grouping_.contains(id)) {
+        totals_[id] += total;
+      } else if (total[1] != 0) {
+        refuse_id("group", id, groups_);
+      }
+    });
+  }
+
   Total* totals_;  // Ignored rows land in the entry before the first.
+  const Grouping& grouping_;
   int64_t groups_;
+  PerRow<Int<T>> group_;
   Total copies_[(kCopiedGroups + 1) * kCopies];
 };
 
 // Writes each group's sum, and after them each group's count, to `totals`.
 // Each chunk calls make_reader() once, and reader(first row, rows, tile) for each of its tiles.
 template <class T, class MakeReader>
-void sum_by_group(int64_t rows, int64_t groups, int64_t chunk_rows, int threads, double* totals,
-                  MakeReader make_reader) {
+void sum_by_group(int64_t rows, const Grouping& grouping, int64_t chunk_rows, int threads,
+                  double* totals, MakeReader make_reader) {
+  const int64_t groups = grouping.groups;
   const int64_t chunks = divide_up(rows, chunk_rows);
   const int64_t pitch = groups + 4;  // Keeps the threads' tables off each other's cache lines.
   const std::unique_ptr<Total[]> tables(new Total[chunks * pitch]);
   parallel_for(chunks, threads, [&](int64_t chunk) {
-    GroupTable<T> table(&tables[chunk * pitch + 1], groups);
+    GroupTable<T> table(&tables[chunk * pitch + 1], grouping);
     GroupedRows<T> tile;
     std::fill_n(&tile.count[0], kTileRows, T(1));
     auto reader = make_reader();
     for_each_tile(chunk, chunk_rows, rows, [&](int64_t first, int count) {
       reader(first, count, tile);
-      table.add(tile, count);
+      table.add(tile, first, count);
     });
     table.finish();
   });
@@ -154,9 +185,10 @@ class RowGradients {
   // A row is ignored where `marks` is negative. With groups, its gradient is then 0.
   void read(int64_t first, int rows, const Int<T>* marks, T* __restrict to) const {
     if (grouping_.groups == 0) return upstream_.read(first, rows, to);
+    const T* factors = by_group_.data() + 1;
+    if (grouping_.has_long_runs()) return read_by_run(first, rows, marks, to);
     PerRow<Int<T>> group;
     grouping_.read(first, rows, marks, &group[0]);
-    const T* factors = by_group_.data() + 1;
     if (grouping_.groups > kLanes<T> / 2) {
       for (int i = 0; i < rows; ++i) to[i] = factors[group[i]];
       return;
@@ -171,6 +203,17 @@ class RowGradients {
   }
 
  private:
+  // The forward pass has refused any stray id of a counted row.
+  void read_by_run(int64_t first, int rows, const Int<T>* marks, T* __restrict to) const {
+    grouping_.for_each_run(first, rows, [&](int64_t id, int begin, int end) INLINE_LAMBDA {
+      const Vec<T> factor = splat(by_group_[grouping_.contains(id) ? id + 1 : 0]);
+      for (int i = begin / kLanes<T> * kLanes<T>; i < end; i += kLanes<T>) {
+        const Vec<T> counted = load(marks + i) < 0 ? Vec<T>{} : factor;
+        store(to + i, i >= begin ? counted : lane_numbers<Int<T>>() < begin - i ? load(to + i) : counted);
+      }
+    });
+  }
+
   Array upstream_;
   Grouping grouping_;
   std::vector<T> by_group_;  // Ignored rows read the 0 before the first group.

@@ -1,15 +1,12 @@
 // From the groups' totals to the loss: plain means, Group DRO and group CVaR.
 // robustops/kernels/reference/group_weights.py defines the formulas.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include <cmath>
 #include <numeric>
 #include <string>
 #include <vector>
 
-#include "operands.h"
 #include "simd_math.h"
+#include "tensors.h"
 
 namespace robustops {
 namespace {
@@ -23,9 +20,7 @@ struct PerGroup {
   double* data;
   int64_t groups;
 
-  PerGroup(uintptr_t address, int64_t groups, int row = 0)
-      : data(reinterpret_cast<double*>(address) + row * groups), groups(groups) {}
-
+  PerGroup row(int number) const { return {data + number * groups, groups}; }
   double& operator[](int64_t g) const { return data[g]; }
   ALWAYS_INLINE V at(int64_t g) const {
     return g + W <= groups ? load(data + g) : load_some<double>(data + g, groups - g);
@@ -35,14 +30,35 @@ struct PerGroup {
   }
 };
 
+// The first row of a tensor.
+PerGroup per_group(Object tensor, const char* name, int64_t groups, int rows = 1,
+                   Origin origin = Origin::Given) {
+  return {TensorView(tensor, name, origin).required<double>(rows * groups), groups};
+}
+
+PerGroup read_totals(Object tensor) {
+  const TensorView totals(tensor, "totals", Origin::Fresh);
+  return {totals.required<double>(2 * totals.size(2)), totals.size(2)};
+}
+
+PerGroup output_per_group(Object tensor, int64_t groups) {
+  return per_group(tensor, "output", groups, 1, Origin::Fresh);
+}
+
+void write_output(Object tensor, int64_t size, const double* values) {
+  TensorView(tensor, "output", Origin::Fresh).dense(size).write(0, size, values);
+}
+
+void write_scalar(Object tensor, double value) { write_output(tensor, 1, &value); }
+
 struct Batch {
   int64_t groups;
   PerGroup sum, count, training_count, adjustment, reference;
 
-  Batch(uintptr_t totals, uintptr_t constants, int64_t groups)
-      : groups(groups), sum(totals, groups), count(totals, groups, 1),
-        training_count(constants, groups), adjustment(constants, groups, 1),
-        reference(constants, groups, 2) {}
+  Batch(PerGroup totals, Object constants)
+      : groups(totals.groups), sum(totals), count(totals.row(1)),
+        training_count(per_group(constants, "constants", groups, 3)),
+        adjustment(training_count.row(1)), reference(training_count.row(2)) {}
 
   // Lanes past the last group read as a group that is absent and has no training example.
   template <class Visit>
@@ -86,23 +102,23 @@ struct Batch {
   }
 };
 
-void write_scalar(const ArrayArgument& output, double value) { Array(output).write(0, 1, &value); }
-
-void total(uintptr_t totals, bool is_mean, const ArrayArgument& loss, uintptr_t coefficient) {
-  const PerGroup sum_and_count(totals, 2);
-  const double divisor = is_mean ? sum_and_count[1] : 1;
-  write_scalar(loss, sum_and_count[0] / divisor);
-  PerGroup(coefficient, 1)[0] = 1 / divisor;
+void total(Object totals, bool is_mean, Object loss, Object coefficient) {
+  const PerGroup sum = read_totals(totals);
+  const double divisor = is_mean ? sum.row(1)[0] : 1;
+  write_scalar(loss, sum[0] / divisor);
+  write_scalar(coefficient, 1 / divisor);
 }
 
-void summarise(uintptr_t totals, int64_t groups, const ArrayArgument& sums,
-               const ArrayArgument& means, uintptr_t counts, uintptr_t coefficient) {
-  const PerGroup sum(totals, groups), count(totals, groups, 1), scratch(coefficient, groups);
-  Array(sums).write(0, groups, sum.data);
+void summarise(Object totals, Object sums, Object counts, Object means, Object coefficient) {
+  const PerGroup sum = read_totals(totals), count = sum.row(1);
+  const int64_t groups = sum.groups;
+  const PerGroup scratch = output_per_group(coefficient, groups);
+  int64_t* const whole_counts = TensorView(counts, "counts", Origin::Fresh).required<int64_t>(groups);
+  write_output(sums, groups, sum.data);
   for (int64_t g = 0; g < groups; ++g) scratch[g] = sum[g] / std::max(count[g], 1.0);
-  Array(means).write(0, groups, scratch.data);
+  write_output(means, groups, scratch.data);
   for (int64_t g = 0; g < groups; ++g) {
-    reinterpret_cast<int64_t*>(counts)[g] = int64_t(count[g]);
+    whole_counts[g] = int64_t(count[g]);
     scratch[g] = 1 / std::max(count[g], 1.0);
   }
 }
@@ -156,17 +172,19 @@ double apply_weights(const Batch& batch, PerGroup coefficient, bool is_adjusted,
   });
 }
 
-void dro_step(uintptr_t totals, uintptr_t constants, int64_t groups, uintptr_t log_weights_address,
-              uintptr_t level, const ArrayArgument& loss, uintptr_t coefficient_address,
-              bool is_training, bool lagged, double gradient_scale, double step_size,
-              double smoothing, bool normalize, bool absent_at_level) {
-  const Batch batch(totals, constants, groups);
-  const PerGroup log_weights(log_weights_address, groups), coefficient(coefficient_address, groups);
+void dro_step(Object loss, Object coefficients, Object totals, Object constants, Object first_state,
+              Object second_state, bool is_training, bool lagged, double gradient_scale,
+              double step_size, double smoothing, bool normalize, bool absent_at_level) {
+  const Batch batch(read_totals(totals), constants);
+  const int64_t groups = batch.groups;
+  const PerGroup log_weights = per_group(first_state, "log_weights", groups);
+  const PerGroup level = per_group(second_state, "level", 2);
+  const PerGroup coefficient = output_per_group(coefficients, groups);
   const auto skipped = batch.skipped_loss(is_training);
   const auto move = [&](PerGroup scratch) {
     if (!is_training || skipped) return;
-    move_dro_weights(batch, log_weights, PerGroup(level, 2), scratch, step_size, smoothing,
-                     normalize, absent_at_level);
+    move_dro_weights(batch, log_weights, level, scratch, step_size, smoothing, normalize,
+                     absent_at_level);
   };
   if (!lagged) move(coefficient);
   batch.for_each([&](int64_t g) {
@@ -175,7 +193,7 @@ void dro_step(uintptr_t totals, uintptr_t constants, int64_t groups, uintptr_t l
   write_scalar(loss, skipped.value_or(apply_weights(batch, coefficient, true, gradient_scale)));
   if (!lagged) return;
   std::vector<double> scratch(groups);
-  move(PerGroup(reinterpret_cast<uintptr_t>(scratch.data()), groups));
+  move({scratch.data(), groups});
 }
 
 // Finds the groups that fill the share alpha by halving, in linear time, rather than by sorting.
@@ -206,12 +224,13 @@ void write_cvar_weights(const Batch& batch, PerGroup running_loss, double alpha,
   weights[low->second] = std::min(batch.training_count[low->second], left) / budget;
 }
 
-void cvar_step(uintptr_t totals, uintptr_t constants, int64_t groups, uintptr_t running_address,
-               uintptr_t seen_address, const ArrayArgument& loss, uintptr_t coefficient_address,
-               bool is_training, bool lagged, double gradient_scale, double alpha) {
-  const Batch batch(totals, constants, groups);
-  const PerGroup running_loss(running_address, groups), seen(seen_address, groups);
-  const PerGroup coefficient(coefficient_address, groups);
+void cvar_step(Object loss, Object coefficients, Object totals, Object constants, Object first_state,
+               Object second_state, bool is_training, bool lagged, double gradient_scale,
+               double alpha) {
+  const Batch batch(read_totals(totals), constants);
+  const PerGroup running_loss = per_group(first_state, "running_loss", batch.groups);
+  const PerGroup seen = per_group(second_state, "seen", batch.groups);
+  const PerGroup coefficient = output_per_group(coefficients, batch.groups);
   const auto skipped = batch.skipped_loss(is_training);
   const auto move = [&] {
     if (!is_training || skipped) return;

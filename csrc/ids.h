@@ -53,26 +53,39 @@ struct Grouping {
   int64_t groups;
   int64_t rows_per_id;
 
+  // Whether so many neighbouring rows share a group that they are better handled together.
+  bool has_long_runs() const { return !ids || rows_per_id >= 16; }
+
+  // Calls visit(the id, unchecked; the run's first row in the tile; its end).
+  template <class Visit>
+  ALWAYS_INLINE void for_each_run(int64_t first, int rows, Visit visit) const {
+    if (!ids) return visit(int64_t(0), 0, rows);
+    with_integer_type(ids.dtype, [&](auto stored) INLINE_LAMBDA {
+      const auto* id = static_cast<const decltype(stored)*>(ids.data) + first / rows_per_id;
+      for (int64_t begin = 0, end = rows_per_id - first % rows_per_id; begin < rows; ++id) {
+        visit(int64_t(*id), int(begin), int(std::min<int64_t>(end, rows)));
+        begin = std::exchange(end, end + rows_per_id);
+      }
+    });
+  }
+
+  bool contains(int64_t id) const { return uint64_t(id) < uint64_t(groups); }
+
   // A row is ignored where `marks` is negative, and its id is then not checked.
   template <class I>
   void read(int64_t first, int rows, const I* marks, I* to) const {
     const auto is_ignored = [=](int i, int64_t) { return marks[i] < 0; };
-    if (!ids) {
-      for (int i = 0; i < rows; ++i) to[i] = marks[i] < 0 ? kIgnored : 0;
-      return pad_with_ignored(to, rows);
+    if (rows_per_id == 1) {
+      return with_integer_type(ids.dtype, [&](auto stored) {
+        const auto* from = static_cast<const decltype(stored)*>(ids.data) + first;
+        copy_ids("group", from, rows, groups, is_ignored, to);
+      });
     }
-    with_integer_type(ids.dtype, [&](auto stored) {
-      const auto* from = static_cast<const decltype(stored)*>(ids.data);
-      if (rows_per_id == 1) return copy_ids("group", from + first, rows, groups, is_ignored, to);
-      decltype(stored) repeated[kTileRows];
-      int64_t sample = first / rows_per_id;
-      for (int64_t done = 0; done < rows; ++sample) {
-        const int64_t end = std::min<int64_t>(rows, (sample + 1) * rows_per_id - first);
-        std::fill(repeated + done, repeated + end, from[sample]);
-        done = end;
-      }
-      copy_ids("group", repeated, rows, groups, is_ignored, to);
+    int64_t repeated[kTileRows];
+    for_each_run(first, rows, [&](int64_t id, int begin, int end) {
+      std::fill(repeated + begin, repeated + end, id);
     });
+    copy_ids("group", repeated, rows, groups, is_ignored, to);
   }
 };
 

@@ -1,5 +1,5 @@
 // The extension module. It does not link libtorch, so it outlives a torch upgrade.
-#include <pybind11/pybind11.h>
+#include "tensors.h"
 
 namespace robustops {
 void bind_average(pybind11::module_& module);
@@ -9,7 +9,8 @@ void bind_group_weights(pybind11::module_& module);
 }  // namespace robustops
 
 PYBIND11_MODULE(MODULE_NAME, module) {
-  module.doc() = "Kernels on raw addresses. Callers check every shape, type and stride first.";
+  module.doc() = "The CPU kernels of robustops.";
+  robustops::dlpack::connect();
   robustops::bind_average(module);
   robustops::bind_cross_entropy(module);
   robustops::bind_group_reduce(module);

@@ -5,15 +5,10 @@
 
 #include <algorithm>
 #include <optional>
-#include <tuple>
 
 #include "dtypes.h"
 
 namespace robustops {
-
-// What Python passes: an address, a DType, and one stride per dimension, counted in elements.
-using ArrayArgument = std::optional<std::tuple<uintptr_t, int, int64_t>>;
-using MatrixArgument = std::optional<std::tuple<uintptr_t, int, int64_t, int64_t, int64_t>>;
 
 // Rows are handled in tiles of this many, so that the work per row can run on vectors too.
 constexpr int kTileRows = 256;
@@ -68,12 +63,11 @@ ALWAYS_INLINE void write_run(Stored* to, int64_t stride, int64_t count, const T*
 // Asks for memory a little at a time while arithmetic runs, so that the two overlap.
 // A prefetch never faults, so the address may lie outside any tensor.
 struct Lookahead {
-  uintptr_t next;
-  int64_t step;
+  uintptr_t first;
+  int64_t row_step, class_step;
 
-  ALWAYS_INLINE void touch() {
-    __builtin_prefetch(reinterpret_cast<const void*>(next));
-    next += step;
+  ALWAYS_INLINE void touch(int row, int k) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + row * row_step + k * class_step));
   }
 };
 
@@ -88,9 +82,10 @@ struct Operand {
     return kBytes[int(dtype)];
   }
 
-  Lookahead ahead_from(int64_t element, int64_t elements_per_step) const {
+  // The steps are counted in elements.
+  Lookahead ahead_from(int64_t element, int64_t row_step, int64_t class_step) const {
     const int64_t bytes = element_bytes();
-    return {reinterpret_cast<uintptr_t>(data) + element * bytes, elements_per_step * bytes};
+    return {reinterpret_cast<uintptr_t>(data) + element * bytes, row_step * bytes, class_step * bytes};
   }
 
   // A large fresh buffer otherwise spends longer on page faults than on arithmetic.
@@ -108,14 +103,6 @@ struct Operand {
 // One value per row, class or group. Integer arrays are always dense.
 struct Array : Operand {
   int64_t stride = 0;
-
-  explicit Array(const ArrayArgument& argument) {
-    if (!argument) return;
-    const auto [address, code, step] = *argument;
-    data = reinterpret_cast<void*>(address);
-    dtype = DType(code);
-    stride = step;
-  }
 
   template <class T>
   NEVER_INLINE void read(int64_t first, int64_t count, T* to) const {
@@ -143,21 +130,23 @@ struct Matrix : Operand {
   int64_t class_stride = 0, row_stride = 0, run_stride = 0, run_rows = 1;
   int64_t extent = 0;  // From the first element to just past the last.
 
-  Matrix(const MatrixArgument& argument, const Shape& shape) {
-    if (!argument) return;
-    const auto [address, code, sample_step, class_step, position_step] = *argument;
-    data = reinterpret_cast<void*>(address);
-    dtype = DType(code);
+  Matrix() = default;
+  Matrix(const Operand& operand, const int64_t (&strides)[3], const Shape& shape) : Operand(operand) {
+    const auto [sample_step, class_step, position_step] = strides;
     class_stride = shape.classes == 1 ? 1 : class_step;
     row_stride = shape.positions == 1 ? sample_step : position_step;
     run_stride = sample_step;
-    const bool is_one_run = sample_step == shape.positions * row_stride;
-    run_rows = is_one_run ? shape.rows() : shape.positions;
+    const bool samples_adjoin = sample_step == shape.positions * row_stride;
+    run_rows = samples_adjoin ? shape.rows() : shape.positions;
     extent = (shape.samples - 1) * sample_step + (shape.classes - 1) * class_step +
              (shape.positions - 1) * position_step + 1;
   }
 
   bool has_equal_rows() const { return row_stride == 0 && run_stride == 0; }
+
+  bool is_one_run(int64_t first_row, int rows) const {
+    return first_row + rows <= run_rows || first_row % run_rows + rows <= run_rows;
+  }
 
   int64_t offset_of(int64_t row, int64_t class_id) const {
     const int64_t run = row < run_rows ? 0 : row / run_rows;

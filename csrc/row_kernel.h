@@ -2,6 +2,8 @@
 // robustops/kernels/reference/cross_entropy.py defines the formulas.
 #pragma once
 
+#include <tuple>
+
 #include "layouts.h"
 #include "rows.h"
 
@@ -10,16 +12,23 @@ namespace robustops {
 // What the forward pass can save for the backward pass: the first three, or all.
 enum Statistic { kMax, kRest, kOwn, kMass, kKept, kBiasMax, kBiasSum, kStatistics };
 
+// The first `count` statistics, each with a value for every row of the batch.
+template <class T>
+struct Saved {
+  T* values;
+  int count;
+};
+
 template <class T, class Layout>
 class RowKernel {
   using V = Vec<T>;
   static constexpr int W = kLanes<T>;
 
  public:
-  RowKernel(const Rows& rows, const ClassVectors<T>& vectors)
+  RowKernel(const Rows& rows, const ClassVectors<T>& vectors, int block_elements)
       : rows_(rows),
         vectors_(vectors),
-        size_(Layout::block_size(rows.shape.classes)),
+        size_(Layout::block_size(rows.shape.classes, block_elements)),
         curriculum_(T(rows.curriculum.value_or(1))),
         sharp_(T(1 - rows.label_smoothing)),
         spread_(T(rows.label_smoothing / double(rows.shape.classes))) {}
@@ -62,30 +71,30 @@ class RowKernel {
     });
   }
 
-  void save_statistics(T* saved, int how_many) const {
-    for (int s = 0; s < how_many; ++s) {
-      std::copy_n(&statistics_[s][0], count_, saved + s * rows_.shape.rows() + first_row_);
+  void save_statistics(Saved<T> saved) const {
+    for (int s = 0; s < saved.count; ++s) {
+      std::copy_n(&statistics_[s][0], count_, saved.values + s * rows_.shape.rows() + first_row_);
     }
   }
 
   // `upstream` is the gradient of each row's loss. Without saved statistics, measures them again.
-  NEVER_INLINE void write_gradient(const Matrix& gradient, T* upstream, const T* saved, int how_many) {
+  NEVER_INLINE void write_gradient(const Matrix& gradient, T* upstream, Saved<T> saved) {
     read_row_options();
     if (rows_.sample_weight) {
       for_each_vector([&](int i) INLINE_LAMBDA {
         store(upstream + i, load(upstream + i) * load(&sample_weight_[i]));
       });
     }
-    for (int s = 0; s < how_many; ++s) {
-      std::copy_n(saved + s * rows_.shape.rows() + first_row_, count_, &statistics_[s][0]);
+    for (int s = 0; s < saved.count; ++s) {
+      std::copy_n(saved.values + s * rows_.shape.rows() + first_row_, count_, &statistics_[s][0]);
     }
     if (!rows_.is_binary) {
-      if (how_many == 0) measure_softmax();
+      if (saved.count == 0) measure_softmax();
       prepare_softmax_gradient(upstream);
     }
     write_blocks(gradient, [](Region) {}, [&](Region region) {
-      const Lookahead next = next_block(gradient, region);
-      rows_.is_binary ? binary_gradient(region, upstream, next) : softmax_gradient(region, next);
+      rows_.is_binary ? write_binary_gradient(gradient, region, upstream)
+                      : write_softmax_gradient(gradient, region);
     });
   }
 
@@ -94,8 +103,11 @@ class RowKernel {
       if (rows_.is_debiased() && !rows_.is_binary) measure_bias(band);
     };
     write_blocks(output, measure, [&](Region region) {
-      const Block<T> labels = pseudo_labels(region, read_targets(region));
-      fill(region, output_, [&](int i, int k) INLINE_LAMBDA { return at(labels, i, k); });
+      const Block<T> labels =
+          pseudo_labels(region, read_targets(region), next_block(output, region), !rows_.is_binary);
+      write_block(output, region, nullptr, [=](int i, int) INLINE_LAMBDA {
+        return [=](int k) INLINE_LAMBDA { return at(labels, i, k); };
+      });
     });
   }
 
@@ -157,8 +169,14 @@ class RowKernel {
     for (int i = 0; i < region.rows; i += Layout::kLineRows) visit(i, region.slot + i);
   }
 
-  static ALWAYS_INLINE V at(Block<T> block, int i, int k) {
-    return load(block.data + Layout::offset(i, k, block.pitch));
+  template <class Stored>
+  static ALWAYS_INLINE V at(Block<Stored> block, int i, int k) {
+    return load_as<T>(block.data + Layout::offset(i, k, block.pitch));
+  }
+
+  template <class Stored>
+  static ALWAYS_INLINE auto values_of(Block<Stored> block) {
+    return [=](int i, int k) INLINE_LAMBDA { return at(block, i, k); };
   }
 
   template <class Value>
@@ -212,10 +230,10 @@ class RowKernel {
     use([](int, int) INLINE_LAMBDA { return splat(T(1)); });
   }
 
-  // In a dense matrix, the next block starts where this one ends.
-  static Lookahead next_block(const Matrix& matrix, const Region& region) {
-    const int64_t last_row = region.first_row + region.rows - 1;
-    return matrix.ahead_from(matrix.offset_of(last_row, region.first_class + region.classes), W);
+  Lookahead next_block(const Matrix& matrix, const Region& region) const {
+    // An absent matrix gets an address that is mapped: a miss in the page tables is slow.
+    if (!matrix) return {reinterpret_cast<uintptr_t>(this), 0, 0};
+    return Layout::ahead_from(matrix, start_of_next(matrix, region, rows_.shape.classes), region);
   }
 
   const Matrix& first_bias() const {
@@ -225,9 +243,10 @@ class RowKernel {
   // With few classes the ids weigh as much as the logits. A step covers a vector of rows.
   auto next_ids() const {
     const int64_t next = first_row_ + count_;
-    return [labels = rows_.labels.ahead_from(next, W / 2),
-            groups = rows_.grouping.ids.ahead_from(next, W / 2)]() mutable {
-      labels.touch(), labels.touch(), groups.touch(), groups.touch();
+    const Array& groups = rows_.grouping.has_long_runs() ? rows_.labels : rows_.grouping.ids;
+    return [labels = rows_.labels.ahead_from(next, 1, W / 2),
+            groups = groups.ahead_from(next, 1, W / 2)](int i) {
+      labels.touch(i, 0), labels.touch(i, 1), groups.touch(i, 0), groups.touch(i, 1);
     };
   }
 
@@ -242,7 +261,10 @@ class RowKernel {
   }
 
   Block<T> read(const Matrix& matrix, const Region& region, Scratch<T>& to) {
-    return Layout::read(matrix, region, to.values, spare_.values);
+    const Block<T> block = in_place<T, Layout>(matrix, region, Layout::overhang(region));
+    if (block.data) return block;
+    Layout::read(matrix, region, to.values, spare_.values);
+    return {to.values, region.pitch};
   }
 
   // Where the offset is the only option, the passes add it as they go, which saves one of its own.
@@ -250,9 +272,21 @@ class RowKernel {
     return rows_.logit_offset && rows_.labels && !rows_.target_margin && spread_ == 0;
   }
 
+  // Calls use(a function of (line, k) that gives the logits, with all their options).
   template <class Use>
-  ALWAYS_INLINE void with_offset(bool adds_offset, const Region& region, Block<T> z, Use use) const {
-    if (!adds_offset) return use([=](int i, int k) INLINE_LAMBDA { return at(z, i, k); });
+  ALWAYS_INLINE void with_logits(const Region& region, Use use) {
+    if constexpr (std::is_same_v<T, float>) {
+      const bool is_plain = rows_.logit_scale == 1 && !rows_.target_margin &&
+                            (!rows_.logit_offset || defers_offset());
+      const auto z = in_place<BFloat16, Layout>(rows_.input, region, Layout::overhang(region));
+      if (is_plain && z.data) return with_offset(defers_offset(), region, z, use);
+    }
+    with_offset(defers_offset(), region, read_logits(region), use);
+  }
+
+  template <class Stored, class Use>
+  ALWAYS_INLINE void with_offset(bool adds_offset, const Region& region, Block<Stored> z, Use use) const {
+    if (!adds_offset) return use(values_of(z));
     const auto offset = by_class(vectors_.logit_offset, region);
     use([=](int i, int k) INLINE_LAMBDA { return at(z, i, k) + offset(i, k); });
   }
@@ -267,7 +301,7 @@ class RowKernel {
       with_offset(true, region, z, [&](auto logits) INLINE_LAMBDA { z = fill(region, logits_, logits); });
     }
     if (rows_.target_margin) {
-      z = fill(region, logits_, [&](int i, int k) INLINE_LAMBDA { return at(z, i, k); });
+      if (z.data != logits_.values) z = fill(region, logits_, values_of(z));
       change_targets(region, logits_, [&](int row, V logit) INLINE_LAMBDA {
         return logit - Layout::of_rows(&margin_[row]);
       });
@@ -293,16 +327,17 @@ class RowKernel {
     };
     const auto add_matrix = [&](const Matrix& matrix, bool convert, auto conversion) {
       const Block<T> term = read(matrix, region, sum.data ? output_ : bias_);
-      if (convert) return add([&](int i, int k) INLINE_LAMBDA { return conversion(at(term, i, k)); });
+      if (convert) {
+        return add([&, ahead = next_block(matrix, region)](int i, int k) INLINE_LAMBDA {
+          ahead.touch(i, k);
+          return conversion(at(term, i, k));
+        });
+      }
       if (sum.data) return add([&](int i, int k) INLINE_LAMBDA { return at(term, i, k); });
       sum = term;
     };
     for (const Matrix& logits : rows_.bias_logits) {
-      Lookahead ahead = next_block(logits, region);
-      add_matrix(logits, rows_.is_binary, [&](V h) INLINE_LAMBDA {
-        ahead.touch();
-        return sigmoid(h);
-      });
+      add_matrix(logits, rows_.is_binary, [](V h) INLINE_LAMBDA { return sigmoid(h); });
     }
     if (!vectors_.shared_prior.empty()) {
       add(by_class(vectors_.shared_prior, region));
@@ -313,11 +348,11 @@ class RowKernel {
   }
 
   // The comparisons are arranged so that NaN passes through.
-  NEVER_INLINE Block<T> pseudo_labels(Region region, Block<T> y) {
+  NEVER_INLINE Block<T> pseudo_labels(Region region, Block<T> y, Lookahead ahead,
+                                      bool follows_measure_bias = false) {
     if (!rows_.is_debiased()) return y;
-    const Block<T> bias = read_bias(region);
-    Lookahead next_scores = next_block(rows_.scores, region);
-    Lookahead next_bias = next_block(first_bias(), region);
+    const bool has_terms = follows_measure_bias && rows_.scores && region.classes == rows_.shape.classes;
+    const Block<T> bias = has_terms ? Block<T>{output_.values, region.pitch} : read_bias(region);
     const V one = splat(T(1)), lambda = splat(curriculum_);
     const auto fill_with = [&](int i, auto biased) INLINE_LAMBDA {
       if (rows_.curriculum) {
@@ -333,14 +368,20 @@ class RowKernel {
     for_each_line(region, [&](int i, int row) INLINE_LAMBDA {
       if (rows_.is_binary) {
         return fill_with(i, [&](int k) INLINE_LAMBDA {
-          next_scores.touch();
+          ahead.touch(i, k);
           return at(bias, i, k) > one ? one : at(bias, i, k);
         });
       }
       const V top = Layout::of_rows(&statistics_[kBiasMax][row]);
       const V scale = one / Layout::of_rows(&statistics_[kBiasSum][row]);
+      if (has_terms) {
+        return fill_with(i, [&](int k) INLINE_LAMBDA {
+          ahead.touch(i, k);
+          return at(bias, i, k) * scale;
+        });
+      }
       fill_with(i, [&](int k) INLINE_LAMBDA {
-        next_scores.touch(), next_bias.touch();
+        ahead.touch(i, k);
         // Soft scores are mostly 0, where b does not matter. The product still passes NaN on.
         if (is_all_zero(at(y, i, k))) return scale * T(0);
         return exp_nonpositive(at(bias, i, k) - top) * scale;
@@ -356,15 +397,18 @@ class RowKernel {
                 [&](int i, int k) INLINE_LAMBDA { return at(labels, i, k) * weight(i, k); });
   }
 
-  // Folds one more block into a running softmax, and leaves in rise_ how far its maximum rose.
+  // Folds one more block into a running softmax, and leaves in rise_ how far its maximum rose,
+  // and in `terms` the block's exponentials, with 0 for a class id's own.
   template <class Logits>
-  NEVER_INLINE void normalise(Region region, Logits logits_at, Softmax softmax, Lookahead ahead) {
+  NEVER_INLINE void normalise(Region region, Logits logits_at, Softmax softmax, Scratch<T>& terms,
+                              const Matrix& source) {
+    const Lookahead ahead = next_block(source, region), also = next_block(rows_.scores, region);
     // Finite, so that a block of -inf logits gives exp(-inf), not NaN.
     const V lowest = splat(std::numeric_limits<T>::lowest());
     const V nothing = splat(-kInfinity<T>);
     const bool is_first = region.first_class == 0;
     // A copy, aligned, in which the target and the lanes past the last class are -inf.
-    T* const others = spare_.values;
+    T* const others = terms.values;
     T* const by_line = by_line_.values;
     for_each_line(region, [&](int i, int row) INLINE_LAMBDA {
       // Two chains hide the latency of max.
@@ -396,8 +440,11 @@ class RowKernel {
       const V top = Layout::of_rows(softmax.max + row);
       V rest{};
       Layout::for_each_step(region.classes, [&](int k, auto) INLINE_LAMBDA {
-        ahead.touch();
-        rest += exp_nonpositive(at({others, region.pitch}, i, k) - top);
+        ahead.touch(i, k), also.touch(i, k);
+        T* const term = others + Layout::offset(i, k, region.pitch);
+        const V exponential = exp_nonpositive(load(term) - top);
+        store(term, exponential);
+        rest += exponential;
       });
       store(by_line + Layout::offset(i, 0, W), rest);
     });
@@ -423,12 +470,12 @@ class RowKernel {
         mass += c;
         gap += times_unless_zero(c, top - at(z, i, k));
       });
-      gap = Layout::line_sum(gap);
+      std::tie(mass, gap) = Layout::line_sums(mass, gap);
       if (region.first_class > 0) {
         gap += times_unless_zero(Layout::of_rows(sums.mass + row), Layout::of_rows(&rise_[row]));
       }
       accumulate(region, sums.gap + row, gap);
-      accumulate(region, sums.mass + row, Layout::line_sum(mass));
+      accumulate(region, sums.mass + row, mass);
     });
   }
 
@@ -442,9 +489,7 @@ class RowKernel {
   NEVER_INLINE void measure_bias(Region band) {
     const Softmax softmax{statistics_[kBiasMax], statistics_[kBiasSum], picked_};
     for_each_block(band, [&](Region region) {
-      with_offset(false, region, read_bias(region), [&](auto logits) INLINE_LAMBDA {
-        normalise(region, logits, softmax, next_block(first_bias(), region));
-      });
+      normalise(region, values_of(read_bias(region)), softmax, output_, first_bias());
     });
     if (!rows_.labels) return;
     for_each_line(band, [&](int, int row) INLINE_LAMBDA {
@@ -460,11 +505,12 @@ class RowKernel {
   bool needs_kept_share() const { return rows_.scores && rows_.is_debiased() && spread_ > 0; }
 
   void measure_block(Region region) {
+    const auto measure = [&](auto logits) INLINE_LAMBDA {
+      normalise(region, logits, {statistics_[kMax], statistics_[kRest], picked_}, spare_, rows_.input);
+    };
+    if (spread_ == 0 && !rows_.scores) return with_logits(region, measure);
     const Block<T> z = read_logits(region);
-    with_offset(defers_offset(), region, z, [&](auto logits) INLINE_LAMBDA {
-      normalise(region, logits, {statistics_[kMax], statistics_[kRest], picked_},
-                next_block(rows_.input, region));
-    });
+    measure(values_of(z));
     if (spread_ > 0) {
       with_class_weights(region, [&](auto weight) INLINE_LAMBDA {
         add_weighted(region, z, {smooth_mass_, smooth_gap_}, weight);
@@ -473,7 +519,7 @@ class RowKernel {
     if (!rows_.scores) return;
     Block<T> labels = read_targets(region);
     if (needs_kept_share()) add_row_sums(region, labels, target_sum_);
-    labels = pseudo_labels(region, labels);
+    labels = pseudo_labels(region, labels, next_block(first_bias(), region), true);
     if (needs_kept_share()) add_row_sums(region, labels, statistics_[kKept]);
     labels = apply_class_weights(region, labels);
     add_weighted(region, z, {statistics_[kMass], gap_},
@@ -517,9 +563,9 @@ class RowKernel {
   void finish_softmax_loss(T* losses) {
     const auto weights = target_weights();
     const bool is_soft = bool(rows_.scores), is_smoothed = spread_ > 0;
-    auto touch_ids = next_ids();
+    const auto touch_ids = next_ids();
     for_each_vector([&](int i) INLINE_LAMBDA {
-      touch_ids();
+      touch_ids(i);
       const auto [sharp, spread] = weights(i);
       const V log_sum = log_of_sum(load(&statistics_[kOwn][i]), load(&statistics_[kRest][i]));
       V loss = is_soft ? times_unless_zero(splat(sharp_), load(&gap_[i]))
@@ -536,57 +582,70 @@ class RowKernel {
   void prepare_softmax_gradient(const T* upstream) {
     const auto weights = target_weights();
     const T total_weight = vectors_.total_weight, scale = T(rows_.logit_scale);
-    auto touch_ids = next_ids();
+    const bool is_weighted = rows_.weight && rows_.labels && spread_ > 0;
+    const auto touch_ids = next_ids();
     for_each_vector([&](int i) INLINE_LAMBDA {
-      touch_ids();
+      touch_ids(i);
       const auto [sharp, spread] = weights(i);
       const V own = load(&statistics_[kOwn][i]), rest = load(&statistics_[kRest][i]);
       const V smooth = spread * total_weight, up = load(upstream + i) * scale;
       const V share = up / (own + rest);
       store(&exp_factor_[i], share * (sharp + smooth));
-      store(&at_target_[i], share * (smooth * own - sharp * rest));
+      const V own_spread = is_weighted ? up * spread * load(&class_weight_[i]) : up * spread;
+      store(&at_target_[i], share * (smooth * own - sharp * rest) - own_spread);
       store(&spread_factor_[i], up * spread);
       store(&score_factor_[i], up * sharp_);
     });
   }
 
-  void softmax_gradient(Region region, Lookahead destination) {
-    // First, because it uses output_ as scratch.
+  NEVER_INLINE void write_softmax_gradient(const Matrix& gradient, Region region) {
+    // The target weights that differ from class to class, other than a class id's own.
     Block<T> labels{};
     if (rows_.scores) {
-      labels = apply_class_weights(region, pseudo_labels(region, read_targets(region)));
+      labels = pseudo_labels(region, read_targets(region), next_block(first_bias(), region));
     }
-    const Block<T> z = read_logits(region), gradient{output_.values, region.pitch};
-    Lookahead ahead = next_block(rows_.input, region);
-    with_offset(defers_offset(), region, z, [&](auto logits_at) INLINE_LAMBDA {
-      for_each_line(region, [&](int i, int row) INLINE_LAMBDA {
+    const bool is_weighted = rows_.weight && (rows_.scores || spread_ > 0);
+    if (is_weighted) {
+      const auto weight = by_class(vectors_.weight, region);
+      labels = fill(region, targets_, [&](int i, int k) INLINE_LAMBDA {
+        V share = Layout::of_rows(&spread_factor_[region.slot + i]);
+        if (labels.data) share += Layout::of_rows(&score_factor_[region.slot + i]) * at(labels, i, k);
+        return share * weight(i, k);
+      });
+    }
+    const Lookahead ahead = next_block(rows_.input, region), beyond = next_block(gradient, region);
+    const auto write = [&](auto logits_at, auto less) INLINE_LAMBDA {
+      write_block(gradient, region, at_target_, [&](int i, int row) INLINE_LAMBDA {
         const V top = Layout::of_rows(&statistics_[kMax][row]);
         const V factor = Layout::of_rows(&exp_factor_[row]);
-        fill_line(region, i, output_, [&](int k) INLINE_LAMBDA {
-          ahead.touch(), destination.touch();
-          return factor * exp_nonpositive(logits_at(i, k) - top);
-        });
-      });
-    });
-    change_targets(region, output_,
-                   [&](int row, V) INLINE_LAMBDA { return Layout::of_rows(&at_target_[row]); });
-    const auto subtract = [&](const T* factors, auto target) INLINE_LAMBDA {
-      fill(region, output_, [&](int i, int k) INLINE_LAMBDA {
-        return at(gradient, i, k) - Layout::of_rows(factors + region.slot + i) * target(i, k);
+        const V spread = is_weighted ? V{} : Layout::of_rows(&spread_factor_[row]);
+        const V of_label = is_weighted ? splat(T(1)) : Layout::of_rows(&score_factor_[row]);
+        return [=](int k) INLINE_LAMBDA {
+          ahead.touch(i, k), beyond.touch(i, k);
+          return factor * exp_nonpositive(logits_at(i, k) - top) - less(i, k, spread, of_label);
+        };
       });
     };
-    if (rows_.scores) {
-      subtract(score_factor_, [&](int i, int k) INLINE_LAMBDA { return at(labels, i, k); });
+    if (labels.data) {
+      const Lookahead next_scores = next_block(rows_.scores, region);
+      return write(values_of(read_logits(region)),
+                   [=](int i, int k, V spread, V of_label) INLINE_LAMBDA {
+                     next_scores.touch(i, k);
+                     return spread + of_label * at(labels, i, k);
+                   });
     }
-    if (spread_ > 0) {
-      with_class_weights(region,
-                         [&](auto weight) INLINE_LAMBDA { subtract(spread_factor_, weight); });
-    }
+    with_logits(region, [&](auto logits_at) INLINE_LAMBDA {
+      write(logits_at, [](int, int, V spread, V) INLINE_LAMBDA { return spread; });
+    });
+  }
+
+  Block<T> binary_labels(Region region) {
+    return pseudo_labels(region, read_targets(region), next_block(rows_.scores, region));
   }
 
   void add_binary_loss(Region region, T* losses) {
-    const Block<T> labels = pseudo_labels(region, read_targets(region)), z = read_logits(region);
-    Lookahead ahead = next_block(rows_.input, region);
+    const Block<T> labels = binary_labels(region), z = read_logits(region);
+    const Lookahead ahead = next_block(rows_.input, region);
     for_each_line(region, [&](int i, int row) INLINE_LAMBDA {
       // The sum of log(1 + e) is the log of a product, kept here less 1 so that tiny terms count.
       V excess{}, curved{};
@@ -596,7 +655,7 @@ class RowKernel {
       };
       V linear{};
       Layout::for_each_step(region.classes, [&](int k, auto keep) INLINE_LAMBDA {
-        ahead.touch();
+        ahead.touch(i, k);
         const V x = at(z, i, k), t = at(labels, i, k);
         const V small = keep(exp_nonpositive(negative_magnitude(x)), V{});
         excess = excess * small + (excess + small);
@@ -609,28 +668,47 @@ class RowKernel {
     });
   }
 
-  void binary_gradient(Region region, const T* upstream, Lookahead destination) {
-    const Block<T> labels = pseudo_labels(region, read_targets(region)), z = read_logits(region);
-    Lookahead ahead = next_block(rows_.input, region);
-    fill(region, output_, [&](int i, int k) INLINE_LAMBDA {
-      ahead.touch(), destination.touch();
-      return Layout::of_rows(upstream + region.slot + i) * (sigmoid(at(z, i, k)) - at(labels, i, k));
+  NEVER_INLINE void write_binary_gradient(const Matrix& gradient, Region region, const T* upstream) {
+    const Block<T> labels = binary_labels(region), z = read_logits(region);
+    const Lookahead ahead = next_block(rows_.input, region), beyond = next_block(gradient, region);
+    write_block(gradient, region, nullptr, [&](int i, int row) INLINE_LAMBDA {
+      return [=, factor = Layout::of_rows(upstream + row)](int k) INLINE_LAMBDA {
+        ahead.touch(i, k), beyond.touch(i, k);
+        return factor * (sigmoid(at(z, i, k)) - at(labels, i, k));
+      };
     });
   }
 
-  // Writes what compute(region) leaves in output_, and zeros for ignored rows.
-  template <class Prepare, class Compute>
-  void write_blocks(const Matrix& matrix, Prepare prepare, Compute compute) {
+  // Writes line(its place in the block, its place in the tile)(k), straight to the matrix if it can.
+  template <class Line>
+  ALWAYS_INLINE void write_block(const Matrix& matrix, const Region& region, const T* at_target,
+                                 Line line) {
+    const auto write_to = [&](auto destination) INLINE_LAMBDA {
+      for_each_line(region, [&](int i, int row) INLINE_LAMBDA {
+        Layout::write_line(region, destination, i, &label_[row],
+                           at_target ? at_target + row : nullptr, line(i, row));
+      });
+    };
+#if defined(__AVX512F__)
+    // Rounding by hand is faster in a pass of its own.
+    if constexpr (std::is_same_v<T, float>) {
+      const auto halves = in_place<NativeBFloat16, Layout>(matrix, region, 0);
+      if (halves.data && has_native_bfloat16()) return write_to(halves);
+    }
+#endif
+    const Block<T> direct = in_place<T, Layout>(matrix, region, 0);
+    write_to(direct.data ? direct : Block<T>{output_.values, region.pitch});
+    if (!direct.data) Layout::write(matrix, region, output_.values, spare_.values);
+  }
+
+  // A band of ignored rows is never read.
+  template <class Prepare, class Write>
+  void write_blocks(const Matrix& matrix, Prepare prepare, Write write) {
     for_each_band([&](Region band, int ignored) {
       if (ignored < band.rows) prepare(band);
       for_each_block(band, [&](Region region) {
-        if (ignored < band.rows) compute(region);
-        if (ignored > 0) {
-          const Block<T> result{output_.values, region.pitch};
-          fill(region, output_, [&](int i, int k) INLINE_LAMBDA {
-            return Layout::of_rows(&label_[region.slot + i]) < 0 ? V{} : at(result, i, k);
-          });
-        }
+        if (ignored < band.rows) return write(region);
+        fill(region, output_, [](int, int) INLINE_LAMBDA { return V{}; });
         Layout::write(matrix, region, output_.values, spare_.values);
       });
     });

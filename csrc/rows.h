@@ -22,6 +22,7 @@ struct Rows {
   double label_smoothing;
   double logit_scale;
   bool is_binary;
+  bool counts_weights;
 
   bool is_debiased() const { return prior || !bias_logits.empty(); }
 };
@@ -64,8 +65,7 @@ struct ClassVectors {
     }
     total_weight = T(total);
     if (!rows.prior || !rows.prior.has_equal_rows()) return;
-    const auto address = reinterpret_cast<uintptr_t>(rows.prior.data);
-    shared_prior = copy(Array({{address, int(rows.prior.dtype), rows.prior.class_stride}}));
+    shared_prior = copy(Array{rows.prior, rows.prior.class_stride});
     for (int64_t k = 0; k < classes && !rows.is_binary; k += kLanes<T>) {
       store(shared_prior.data() + k, log_nonnegative(load(shared_prior.data() + k)));
     }

@@ -89,6 +89,12 @@ ALWAYS_INLINE V shuffle_lanes(V first, V second, std::index_sequence<Lane...>) {
 #endif
 }
 
+// One lane of each neighbouring pair, from the two vectors in turn.
+template <int Side, int Lanes>
+struct Pair {
+  static constexpr int source(int lane) { return lane / 2 * 2 + Side + lane % 2 * Lanes; }
+};
+
 template <int Distance>
 struct Swap {
   static constexpr int source(int lane) { return lane ^ Distance; }
@@ -133,20 +139,29 @@ ALWAYS_INLINE bool is_all_zero(V values) {
 #endif
 }
 
-// Combines all the lanes, and leaves the result in every lane.
-template <class V, class Combine, int Distance = kLanes<Element<V>> / 2>
+// Combines the lanes that lie a multiple of `Least` apart, and leaves the result in each of them.
+template <class V, class Combine, int Distance = kLanes<Element<V>> / 2, int Least = 1>
 ALWAYS_INLINE V fold_lanes(V values, Combine combine) {
-  values = combine(values, shuffle<detail::Swap<Distance>>(values, values));
-  if constexpr (Distance == 1) {
+  if constexpr (Distance < Least) {
     return values;
   } else {
-    return fold_lanes<V, Combine, Distance / 2>(values, combine);
+    values = combine(values, shuffle<detail::Swap<Distance>>(values, values));
+    return fold_lanes<V, Combine, Distance / 2, Least>(values, combine);
   }
 }
 
 template <class V>
 ALWAYS_INLINE V sum_lanes(V values) {
   return fold_lanes(values, [](V a, V b) INLINE_LAMBDA { return a + b; });
+}
+
+// Leaves the sum of `first` in lane 0 and that of `second` in lane 1, for the price of one sum.
+template <class V>
+ALWAYS_INLINE V sum_pairs(V first, V second) {
+  constexpr int W = kLanes<Element<V>>;
+  const V both = shuffle<detail::Pair<0, W>>(first, second) + shuffle<detail::Pair<1, W>>(first, second);
+  const auto add = [](V a, V b) INLINE_LAMBDA { return a + b; };
+  return fold_lanes<V, decltype(add), W / 2, 2>(both, add);
 }
 
 template <class V>

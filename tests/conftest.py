@@ -31,6 +31,14 @@ def device(request):
         yield torch.device("cuda" if request.param == "triton" and HAS_GPU else "cpu")
 
 
+@pytest.fixture
+def kernel_device(device):
+    """As `device`, for what only the fused kernels do."""
+    if kernels.backend_name() == "reference":
+        pytest.skip("plain PyTorch")
+    return device
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -15,37 +15,33 @@ import torch
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 BACKENDS = ("reference", "triton", *INSTRUCTION_SETS)
 
-_forced: str | None = None
+# Set by `use_backend`.
+forced: str | None = None
 
 
 def backend_name(device: torch.device | str = "cpu") -> str:
     """Name the back end that runs on `device`: an instruction set, "triton" or "reference"."""
-    return _forced or _default_backend(torch.device(device).type)
+    return forced or _default_backend(torch.device(device).type)
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run all ops on one back end, in every thread. Keep each backward pass inside the block."""
-    global _forced
+    global forced
     if name not in BACKENDS:
         raise ValueError(f"the back end must be one of {BACKENDS}, got {name!r}")
     if name in INSTRUCTION_SETS and name not in supported_instruction_sets():
         raise ValueError(f"this CPU runs {supported_instruction_sets()}, not {name!r}")
-    previous, _forced = _forced, name
+    previous, forced = forced, name
     try:
         yield
     finally:
-        _forced = previous
+        forced = previous
 
 
 def load(family: str, tensor: torch.Tensor) -> ModuleType:
     """Return the module that holds a family's kernels for the device of `tensor`."""
-    return _load(family, "cpu" if tensor.is_cpu else tensor.device.type, _forced)
-
-
-def instruction_set() -> str:
-    """Name the build of the C++ kernels to run."""
-    return _forced or _default_backend("cpu")
+    return _load(family, "cpu" if tensor.is_cpu else tensor.device.type, forced)
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
@@ -61,8 +57,8 @@ def _default_backend(device_type: str) -> str:
 
 
 @functools.cache
-def _load(family: str, device_type: str, forced: str | None) -> ModuleType:
-    name = forced or _default_backend(device_type)
+def _load(family: str, device_type: str, name: str | None) -> ModuleType:
+    name = name or _default_backend(device_type)
     if name in INSTRUCTION_SETS and device_type != "cpu":
         raise ValueError(f"the {name} back end cannot read {device_type} tensors")
     package = "cpu" if name in INSTRUCTION_SETS else name

@@ -47,7 +47,7 @@ class Rows(NamedTuple):
     counts_weights: bool = False
 
     def tensors(self) -> tuple[Any, ...]:
-        return (*self[:9], *self.bias_logits)
+        return (*self[:9], *self.bias_logits) if self.bias_logits else self[:9]
 
     def settings(self) -> tuple[Any, ...]:
         return self[10:]
@@ -55,6 +55,9 @@ class Rows(NamedTuple):
     @classmethod
     def assemble(cls, tensors: Sequence[Any], settings: Sequence[Any]) -> Self:
         return tuple.__new__(cls, (*tensors[:9], tensors[9:], *settings))
+
+    def new_gradient(self, saved: Tensor | None) -> Tensor:
+        return torch.empty_like(self.input)
 
     def is_soft(self) -> bool:
         return self.target.is_floating_point()
@@ -64,7 +67,7 @@ class Rows(NamedTuple):
 
     def row_shape(self) -> tuple[int, ...]:
         shape = self.input.shape
-        return (shape[0], *shape[2:])
+        return (shape[0],) if len(shape) == 2 else (shape[0], shape[2])
 
     def statistics(self) -> int:
         """How many values per row the backward pass wants saved."""

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from robustops.losses.accumulation import Labels, SplitStep, check_seen
 from robustops.losses.criterion import Criterion
+from robustops.ops.checks import check_numbers, check_per_row
 from robustops.ops.cross_entropy import check_reduction, reduce_rows
 from robustops.ops.reductions import to_weighted_total
 from robustops.ops.rows import CROSS_ENTROPY, check_class_vector, make_rows
@@ -100,3 +101,11 @@ def add_class_vector(options: dict[str, Any], name: str, vector: Tensor | None) 
         options[name] = vector
     elif vector is not None:
         options[name] = vector + check_class_vector(given, name, len(vector), vector)
+
+
+def scale_rows(options: dict[str, Any], factors: Tensor, input: Tensor) -> None:
+    """Multiply a criterion's own factor per row into any `sample_weight` that the call brought."""
+    if (given := options.get("sample_weight")) is not None:
+        given = check_numbers(given, "sample_weight", input)
+        factors = factors * check_per_row(given, "sample_weight", factors.shape).view_as(factors)
+    options["sample_weight"] = factors

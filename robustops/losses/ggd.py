@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from robustops.kernels.dtypes import total_type
+from robustops.kernels.reference.ids import can_read
 from robustops.losses.accumulation import Labels, SplitStep
 from robustops.losses.criterion import Criterion
 from robustops.losses.cross_entropy import ReducedLoss
@@ -81,11 +82,23 @@ class GGDLoss(ReducedLoss):
     @property
     def curriculum(self) -> Tensor | None:
         """lambda for the next step, or None under gradient supervision."""
+        share = self._curriculum()
+        return (
+            torch.tensor(share, dtype=torch.float64, device="cpu")
+            if isinstance(share, float)
+            else share
+        )
+
+    def _curriculum(self) -> Tensor | float | None:
+        """Python's arithmetic is far cheaper, where reading the step makes no device wait."""
         if self.total_steps is None:
             return None
         phase = math.asin(self.start)
+        rate = (math.pi / 2 - phase) / self.total_steps
+        if can_read(self.step):
+            return math.sin(min(self.step.item(), self.total_steps) * rate + phase)
         steps = self.step.to(total_type(self.step.device)).clamp(max=self.total_steps)
-        return (steps * ((math.pi / 2 - phase) / self.total_steps) + phase).sin()
+        return (steps * rate + phase).sin()
 
     def forward(
         self,
@@ -107,7 +120,7 @@ class GGDLoss(ReducedLoss):
         chain = as_chain(bias_logits)
         target, split = as_scores(target, input), self._current_split()
         shared = self._options(input, {"prior": prior, "is_binary": self.is_binary, **options})
-        debias = {"bias_logits": chain, "curriculum": self.curriculum}
+        debias = {"bias_logits": chain, "curriculum": self._curriculum()}
         if self.base is None:
             loss = self._reduce(input, target, {**shared, **debias}, split)
         else:
@@ -121,7 +134,8 @@ class GGDLoss(ReducedLoss):
             # A group criterion is exact across ranks by itself, so the other terms must be too.
             terms_split = self._begin_split([target], None, None)
         # Margins shape the base model's predictions, not the biased models'.
-        shared.update(logit_offset=None, target_margin=None)
+        # The other terms read the biased logits, so those are never overwritten.
+        shared.update(logit_offset=None, target_margin=None, overwrite_logits=False)
         for position, logits in enumerate(chain):
             if logits.requires_grad and torch.is_grad_enabled():
                 term = {**shared, "bias_logits": chain[:position]}
@@ -162,7 +176,8 @@ class GGDLoss(ReducedLoss):
             # One rank's overflow skips the optimiser step on all of them.
             loss = loss.sum()
             dist.all_reduce(loss, group=self.process_group)
-        self.step.add_((loss.sum() if loss.ndim else loss).abs() < math.inf)
+        loss = loss.sum() if loss.ndim else loss
+        self.step.add_(math.isfinite(loss) if can_read(loss) else loss.abs() < math.inf)
 
 
 @torch.no_grad()

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from robustops.kernels.reference.ids import require
 from robustops.losses.counts import as_vector, class_prior
-from robustops.losses.cross_entropy import CrossEntropyLoss, add_class_vector
-from robustops.ops.checks import check_ids, check_numbers, check_per_row, check_tensor
+from robustops.losses.cross_entropy import CrossEntropyLoss, add_class_vector, scale_rows
+from robustops.ops.checks import check_ids, check_tensor
 from robustops.ops.numbers import refuse_gradient
 
 
@@ -119,11 +119,8 @@ class PairwiseMarginLoss(CrossEntropyLoss):
             return {**options, "weight": self.row_weight, "counts_weights": False}
         labels = check_ids(check_tensor(target, "target"), "target").long()
         # The kernel refuses or ignores the labels that are clamped here.
-        factors = self.row_weight[labels.clamp(0, len(self.row_weight) - 1)]
-        if (given := options.get("sample_weight")) is not None:
-            given = check_numbers(given, "sample_weight", input)
-            factors = factors * check_per_row(given, "sample_weight", target.shape).view_as(factors)
-        return {**options, "sample_weight": factors}
+        scale_rows(options, self.row_weight[labels.clamp(0, len(self.row_weight) - 1)], input)
+        return options
 
 
 class LogitAdjustedLoss(CrossEntropyLoss):

@@ -10,6 +10,7 @@ from torch._C._dynamo.guards import TensorGuards
 
 from robustops import kernels
 from robustops.kernels.dtypes import FLOAT_TYPES
+from robustops.kernels.memory import check_stored, may_overlap_itself, varying_dimensions
 from robustops.kernels.reference.average import Launch, Span, Weight, average_positions
 
 AVERAGED_TYPES = (*FLOAT_TYPES, torch.complex64, torch.complex128)
@@ -99,14 +100,7 @@ def check_memory(name: str, tensor: Tensor) -> tuple[int, int]:
         raise TypeError(f"{name} is a {type(tensor).__name__}, a subclass that hides its memory")
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device and holds no values")
-    if tensor.numel() == 0:
-        return 0, 0
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    extent = (last + 1) * tensor.itemsize
-    needed = int(tensor.storage_offset()) * tensor.itemsize + extent
-    if tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr():
-        raise ValueError(f"the storage of {name} has been freed or shrunk, or was never allocated")
-    return tensor.data_ptr(), tensor.data_ptr() + extent
+    return check_stored(tensor, name)
 
 
 def _memory(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
@@ -130,7 +124,7 @@ def _distinct_positions(averages: Sequence[Tensor], values: Sequence[Tensor]) ->
         pair = _identity(average), _identity(value)
         if average.numel() == 0 or pair[0] == pair[1] or pair in positions:
             continue
-        if _may_overlap_itself(average):
+        if may_overlap_itself(average):
             raise ValueError(f"{names[0]} is expanded: several elements share one address")
         positions[pair] = position
         regions.append((_address_space(average), *written, True, names[0]))
@@ -159,29 +153,13 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), *layout
 
 
-def _dimensions(tensor: Tensor) -> list[tuple[int, int]]:
-    """The stride and size of each dimension that has more than one index."""
-    return [pair for pair in zip(tensor.stride(), tensor.shape, strict=True) if pair[1] > 1]
-
-
-def _may_overlap_itself(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return False
-    reach = 0
-    for stride, size in sorted(_dimensions(tensor)):
-        if stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
 def _span(position: int, average: Tensor, value: Tensor) -> Span | None:
     """Describe a pair as two flat runs of memory, if that is what it is."""
     size = average.numel()
     if not (average.is_contiguous() and value.is_contiguous()):
-        dimensions = _dimensions(average)
+        dimensions = varying_dimensions(average)
         has_gaps = sum(stride * (length - 1) for stride, length in dimensions) >= size
-        if has_gaps or dimensions != _dimensions(value):
+        if has_gaps or dimensions != varying_dimensions(value):
             return None
     for tensor in (average, value):
         if tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() % tensor.itemsize:

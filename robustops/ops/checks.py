@@ -29,15 +29,15 @@ def check_tensor(tensor: Any, name: str, device: torch.device | None = None) -> 
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {device}")
-    # The imaginary part of a conjugate is negated lazily, which a kernel would not see.
-    return tensor.resolve_neg()
+    return tensor
 
 
 def check_floats(tensor: Any, name: str, device: torch.device | None = None) -> Tensor:
     tensor = check_tensor(tensor, name, device)
     if tensor.dtype not in FLOAT_TYPES:
         raise TypeError(f"{name} must be float64, float32, bfloat16 or float16, not {tensor.dtype}")
-    return tensor
+    # The imaginary part of a conjugate is negated lazily, which a kernel would not see.
+    return tensor.resolve_neg()
 
 
 def check_numbers(numbers: Any, name: str, like: Tensor) -> Tensor:
@@ -74,9 +74,9 @@ def flatten_rows(tensor: Tensor, name: str, row_shape: Sequence[int]) -> Tensor:
 
 
 def check_group(group: Any, row_shape: Sequence[int], device: torch.device) -> Tensor:
-    return check_ids(
-        flatten_rows(check_tensor(group, "group", device), "group", row_shape), "group"
-    )
+    if check_tensor(group, "group", device).shape != row_shape[:1] or not row_shape:
+        group = flatten_rows(group, "group", row_shape)
+    return check_ids(group, "group")
 
 
 def check_per_row(tensor: Tensor, name: str, row_shape: Sequence[int]) -> Tensor:

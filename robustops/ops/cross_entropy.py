@@ -21,8 +21,9 @@ def cross_entropy(
     sample_weight: Tensor | None = None,
     logit_offset: Tensor | None = None,
     target_margin: Tensor | None = None,
+    overwrite_logits: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.cross_entropy`, fused, with three more options.
+    """`torch.nn.functional.cross_entropy`, fused, with four more options.
 
     Args:
         input: Logits of shape (C,), (N, C) or (N, C, d1, ...), with any strides. Half types
@@ -36,6 +37,8 @@ def cross_entropy(
         sample_weight: One factor per row or per sample. The divisor of "mean" does not change.
         logit_offset: (C,), added to every row's logits. It may hold -inf.
         target_margin: (C,). `target_margin[y]` is subtracted from the logit of the target y.
+        overwrite_logits: Let the backward pass write the gradient over the logits, which saves
+            their size in memory and leaves them undefined. It acts in eager mode only.
 
     Example:
         >>> cross_entropy(torch.zeros(8, 4), torch.zeros(8, dtype=torch.long))
@@ -51,6 +54,7 @@ def cross_entropy(
         sample_weight=sample_weight,
         logit_offset=logit_offset,
         target_margin=target_margin,
+        overwrite_logits=overwrite_logits,
         counts_weights=reduction == "mean",
     )
 

@@ -107,6 +107,7 @@ def debiased_binary_cross_entropy(
     reduction: str = "mean",
     ignore_index: int = -100,
     sample_weight: Tensor | None = None,
+    overwrite_logits: bool = False,
 ) -> Tensor:
     """Binary cross-entropy with logits against the sigmoid `pseudo_labels`, summed over classes.
 
@@ -125,6 +126,7 @@ def debiased_binary_cross_entropy(
         curriculum=curriculum,
         ignore_index=ignore_index,
         sample_weight=sample_weight,
+        overwrite_logits=overwrite_logits,
         is_binary=True,
     )
 

@@ -58,15 +58,15 @@ class Family:
         self, ctx: Any, batch: Batch, saved: Tensor | None, coefficient: Tensor | None
     ) -> None:
         # The coefficient is kept as it is: checkpointing must not recompute it from later state.
-        ctx.kept = self, batch.settings(), coefficient
+        ctx.kept = self, type(batch), batch.settings(), coefficient
         ctx.save_for_backward(saved, *batch.tensors())
 
     def input_gradient(
         self, ctx: Any, upstream: Tensor | None, unweighted: Tensor | None = None
     ) -> Tensor:
         """Backpropagate `upstream * coefficient + unweighted` through what `save` kept."""
-        (_, settings, coefficient), tensors = ctx.kept, ctx.saved_tensors
-        saved, batch = tensors[0], self.batch_type.assemble(tensors[1:], settings)
+        (_, kind, settings, coefficient), tensors = ctx.kept, ctx.saved_tensors
+        saved, batch = tensors[0], kind.assemble(tensors[1:], settings)
         if unweighted is not None:
             upstream = unweighted if upstream is None else upstream * coefficient + unweighted
             coefficient = None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.utils.module_tracker import ModuleTracker
 
 from robustops import kernels
@@ -30,21 +31,21 @@ def refuse_recomputation() -> None:
 def _define(name: str, states: tuple[str, str], second_size: int | None, settings: str) -> Step:
     """Register a step. Its second state has `second_size` values, or else one per group."""
 
-    def launch(totals: Tensor, constants: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-        first, second, _, is_training = arguments[:4]
-        # Users can assign to a criterion's attributes, so even the direct route checks them.
-        groups, dtype, device = totals.shape[2], totals.dtype, totals.device
-        check_exact(constants, "constants", (3, groups), dtype, device)
-        check_exact(first, states[0], (groups,), dtype, device)
-        check_exact(second, states[1], (second_size or groups,), dtype, device)
-        if is_training:
+    def launch(totals: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        if arguments[4]:
             refuse_recomputation()
-            torch.autograd.graph.increment_version((first, second))
-        return getattr(kernels.load("group_weights", totals), name)(totals, constants, *arguments)
+            increment_version(arguments[1:3])
+        return getattr(kernels.load("group_weights", totals), name)(totals, *arguments)
 
     def run(totals: Tensor, constants: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
         groups = check_num_groups(totals.shape[-1] if totals.ndim else 0)
         check_exact(totals, "totals", (1, 2, groups), total_type(totals.device), totals.device)
+        for tensor, label, shape in (
+            (constants, "constants", (3, groups)),
+            (arguments[0], states[0], (groups,)),
+            (arguments[1], states[1], (second_size or groups,)),
+        ):
+            check_exact(tensor, label, shape, totals.dtype, totals.device)
         if arguments[2] not in (torch.float32, torch.float64):
             raise TypeError(f"dtype must be float32 or float64, got {arguments[2]}")
         return launch(totals, constants, *arguments)

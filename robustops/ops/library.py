@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 _LIBRARY = torch.library.Library("robustops", "FRAGMENT")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -23,16 +26,14 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor | None]) -> bool:
 
     Otherwise the launcher is called directly, which saves tens of microseconds.
     """
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return True
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
             return True
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def is_transformed() -> bool:
     """Whether a torch.func transform or forward-mode AD is active. Both need plain PyTorch."""
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -42,6 +42,12 @@ def to_groups(family: Family, batch: Batch) -> GroupLoss:
     return GroupLoss(*reference.summarise(totals, compute_type(batch.input.dtype))[:3])
 
 
+def to_totals(family: Family, batch: Batch) -> Tensor:
+    """The kernel's own (P, 2, G) partial sums and counts, for a batch that needs no gradient."""
+    totals = family.indirect_output(batch)
+    return kernels.load(family.name, batch.input).forward(batch, 0)[0] if totals is None else totals
+
+
 def to_total(family: Family, batch: Batch, is_mean: bool) -> Tensor:
     totals = family.indirect_output(batch)
     if totals is None:

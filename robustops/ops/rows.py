@@ -14,6 +14,7 @@ from robustops.kernels.reference.ids import can_read
 from robustops.ops import checks
 from robustops.ops.family import Family
 from robustops.ops.numbers import as_integer, in_id_order, refuse_gradient
+from robustops.ops.overwrite import DisposableRows
 
 SCHEMA = (
     "Tensor input, Tensor target, Tensor? group, Tensor? weight, Tensor? sample_weight, "
@@ -41,6 +42,7 @@ def make_rows(
     logit_scale: float = 1.0,
     is_binary: bool = False,
     counts_weights: bool = False,
+    overwrite_logits: bool = False,
 ) -> Rows:
     """Check every argument, and return them in the form that the kernels read."""
     input = checks.check_floats(input, "input")
@@ -96,12 +98,13 @@ def make_rows(
         prior = _check_prior(prior, classes, input, is_binary)
     if curriculum is not None:
         curriculum = _check_curriculum(curriculum, input)
-    biases = as_chain(bias_logits)
-    if biases:
-        biases = [_check_bias_logits(logits, input) for logits in biases]
+    biases = []
+    if type(bias_logits) is not tuple or bias_logits:
+        biases = [_check_bias_logits(logits, input) for logits in as_chain(bias_logits)]
     if is_soft and target.requires_grad and (biases or prior is not None):
         target = target.detach()
-    return Rows(
+    kind = DisposableRows if overwrite_logits and not torch.compiler.is_compiling() else Rows
+    return kind(
         input if len(shape) == 2 else _flatten_positions(input),
         target,
         group,
@@ -187,7 +190,7 @@ def _check_prior(prior: Any, classes: int, input: Tensor, is_binary: bool) -> Te
 def _check_curriculum(curriculum: Any, input: Tensor) -> Tensor:
     dtype = compute_type(input.dtype)
     if isinstance(curriculum, Tensor):
-        curriculum = checks.check_tensor(curriculum, "curriculum")
+        curriculum = checks.check_tensor(curriculum, "curriculum").resolve_neg()
         if curriculum.numel() != 1:
             raise ValueError(f"curriculum must be one number, got shape {tuple(curriculum.shape)}")
         return curriculum.detach().reshape(()).to(input.device, dtype)

@@ -101,6 +101,14 @@ def as_names(names: Any) -> list[str]:
 def factorize(column: Any, name: str) -> tuple[list[Any], np.ndarray]:
     """A column's sorted distinct values, and each row's place among them."""
     array = _as_array(column, name)
+    if array.dtype.kind in "biu" and len(array):
+        lowest, highest = int(array.min()), int(array.max())
+        if highest - lowest < len(array) and highest < 2**63:
+            # Counting takes linear time, where np.unique sorts.
+            offsets = np.subtract(array, lowest, dtype=np.int64, casting="unsafe")
+            occurs = np.bincount(offsets) > 0
+            distinct = (np.flatnonzero(occurs) + lowest).astype(array.dtype)
+            return distinct.tolist(), offsets if occurs.all() else (occurs.cumsum() - 1)[offsets]
     if array.dtype != object:
         distinct, codes = np.unique(array, return_inverse=True)
         return _checked(distinct.tolist(), name), codes
@@ -161,5 +169,7 @@ def _combine(codes: list[np.ndarray], values: dict[str, list[Any]]) -> Tensor:
     lengths = dict(zip(values, map(len, codes), strict=True))
     if len(set(lengths.values())) > 1:
         raise ValueError(f"the columns differ in length: {lengths}")
-    sizes = [len(distinct) for distinct in values.values()]
-    return torch.as_tensor(np.ravel_multi_index(codes, sizes), dtype=torch.int64)
+    ids = torch.tensor(0, device="cpu")
+    for code, distinct in zip(codes, values.values(), strict=True):
+        ids = torch.from_numpy(code).add(ids, alpha=len(distinct))
+    return ids

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from robustops.kernels.reference.ids import checked_ids, require
 from robustops.losses.counts import as_counts
-from robustops.losses.cross_entropy import CrossEntropyLoss
+from robustops.losses.cross_entropy import CrossEntropyLoss, scale_rows
 from robustops.ops.checks import check_ids, check_per_row, check_tensor
 
 
@@ -30,11 +30,13 @@ class ImportanceWeightedLoss(CrossEntropyLoss):
 
     uses_groups = True
     _constants = ("importance",)
+    _has_empty_group = True
 
     def __init__(self, group_counts: Any, **options: Any) -> None:
         super().__init__(**options)
         counts = as_counts(group_counts, "group_counts")
         self.num_groups = len(counts)
+        self._has_empty_group = not counts.all()
         self.importance = torch.where(counts > 0, counts.sum() / (counts > 0).sum() / counts, 0)
 
     def forward(  # type: ignore[override]
@@ -44,12 +46,14 @@ class ImportanceWeightedLoss(CrossEntropyLoss):
         self._follow(input)
         shape = input.shape[:1] + input.shape[2:]
         group = check_ids(check_tensor(group, "group", input.device), "group")
-        group = check_per_row(group, "group", shape).view(shape)
-        counted = torch.ones_like(group, dtype=torch.bool)
+        if group.shape != shape:
+            group = check_per_row(group, "group", shape).view(shape)
+        counted = None
         if check_tensor(target, "target", input.device).shape == shape:
             counted = target.long() != options.get("ignore_index", self.ignore_index)
-        weight = self.importance[checked_ids(group, counted, self.num_groups, "group")]
-        require((weight > 0) | ~counted, "group holds an id whose group_counts entry is 0")
-        if (given := options.pop("sample_weight", None)) is not None:
-            weight = weight * check_per_row(given, "sample_weight", shape).view(shape)
-        return super().forward(input, target, sample_weight=weight, **options)
+        weight = self.importance.take(checked_ids(group, counted, self.num_groups, "group"))
+        if self._has_empty_group:
+            is_trained = weight > 0 if counted is None else (weight > 0) | ~counted
+            require(is_trained, "group holds an id whose group_counts entry is 0")
+        scale_rows(options, weight, input)
+        return super().forward(input, target, **options)

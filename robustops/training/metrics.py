@@ -9,7 +9,8 @@ from torch import Tensor
 from robustops.kernels.dtypes import total_type
 from robustops.losses.counts import as_counts
 from robustops.ops.checks import check_tensor
-from robustops.ops.group_reduce import group_reduce
+from robustops.ops.group_reduce import GROUP_REDUCE, make_values
+from robustops.ops.reductions import to_totals
 from robustops.training import ranks
 from robustops.training.batches import as_labels
 from robustops.training.groups import Names, as_names
@@ -69,7 +70,7 @@ class GroupMetrics:
         self.reset()
 
     def reset(self) -> None:
-        # Rows of summed loss, summed score and count. The last class holds the rows with none.
+        # Rows of summed loss, count, summed score, count. The last class holds the rows with none.
         self._classes: Tensor | None = None
         self._groups: Tensor | None = None
 
@@ -79,6 +80,8 @@ class GroupMetrics:
         check_tensor(output, "the model's output")
         target = as_labels(target, "target", output.device)
         rows = score_rows(output, target, self._loss, self._ignore_index)
+        dtype = total_type(output.device)
+        rows = Rows(rows.loss.to(dtype), rows.score.to(dtype), *rows[2:])
         if self._classes is not None:
             if (group is None) != (self._groups is None):
                 raise ValueError("group was given with some batches and not with others")
@@ -94,7 +97,7 @@ class GroupMetrics:
     def compute(self) -> Evaluation:
         """The figures over every row so far. The metric can go on being updated."""
         own = [
-            None if tally is None else tally.cpu().double()
+            None if tally is None else tally.cpu().double()[[0, 2, 1]]
             for tally in (self._classes, self._groups)
         ]
         classes = groups = None
@@ -123,23 +126,25 @@ class GroupMetrics:
 
 
 def _tally(rows: Rows, ids: Tensor, size: int) -> Tensor:
-    dtype = total_type(ids.device)
-    loss = group_reduce(rows.loss.to(dtype), ids, size, mask=rows.counted)
-    score = group_reduce(rows.score.to(dtype), ids, size, mask=rows.counted)
-    return torch.stack([loss.sum, score.sum, loss.count.to(dtype)])
+    losses = make_values(rows.loss, ids, rows.counted, size)
+    scores = losses._replace(input=rows.score.reshape(losses.input.shape).contiguous())
+    both = [to_totals(GROUP_REDUCE, values) for values in (losses, scores)]
+    return torch.cat(both, 1).sum(0)
 
 
 def _groups_seen(group: Tensor, counted: Tensor) -> int:
     if counted.ndim > group.ndim > 0:
         counted = counted.flatten(group.ndim).any(-1)
     if group.shape != counted.shape or group.numel() == 0:
-        return 1  # group_reduce names a wrong shape
+        return 1  # make_values names a wrong shape
     return max(int((group.long() * counted).max()), 0) + 1
 
 
 def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
     if left is None or right is None:
         return right if left is None else left
+    if left.shape == right.shape:
+        return left + right
     longer = right.shape[1] - left.shape[1]
     return F.pad(left, (0, max(longer, 0))) + F.pad(right, (0, max(-longer, 0)))
 

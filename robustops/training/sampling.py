@@ -58,7 +58,8 @@ class BalancedSampler(Sampler[int]):
             self._given_shard = rank, world_size
         self.num_samples = len(codes) if num_samples is None else int(num_samples)
         self.seed = int(seed)
-        self._rows = np.argsort(codes, kind="stable")
+        # A stable argsort by group, several times faster as a plain sort.
+        self._rows = np.sort(codes * len(codes) + np.arange(len(codes))) % len(codes)
         self._counts = np.bincount(codes)
         self._starts = self._counts.cumsum() - self._counts
         self._checksum = zlib.crc32(codes.astype("<i8", copy=False).data)

@@ -160,6 +160,11 @@ SAMPLES = [
         for shape in ((3, 4, 5, 7), (3, 67, 11))
         for layout in ("dense", "classes_last", "shifted_tokens", "cropped")
     ),
+    # Runs of rows that share a group: short, across tiles, and with blocks that are read in place.
+    *(
+        Sample(shape, "ignored sample_groups", num_groups=20)
+        for shape in ((50, 3, 5), (30, 3, 19), (2, 21, 800))
+    ),
     # Several chunks of rows, and each way of adding up groups.
     *(Sample((9001, 2), "ignored", num_groups=groups) for groups in (1, 20, 300, 1500)),
 ]

@@ -27,7 +27,7 @@ CALLS = {
     "target is on meta": lambda: ro.cross_entropy(Z, Y.to("meta")),
     r"target must be .* shape \(4, 1\)": lambda: ro.cross_entropy(Z, Y[:, None]),
     r"target must be .* got torch.float32": lambda: ro.cross_entropy(Z, Y.float()),
-    "storage has been freed": lambda: ro.cross_entropy(freed(Z), Y),
+    "storage of input has been freed": lambda: ro.cross_entropy(freed(Z), Y),
     "reduction must be": lambda: ro.cross_entropy(Z, Y, reduction="avg"),
     "label_smoothing must be": lambda: ro.cross_entropy(Z, Y, label_smoothing=-0.1),
     "weight must have one value for each": lambda: ro.cross_entropy(Z, Y, torch.ones(4)),

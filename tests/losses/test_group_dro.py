@@ -229,7 +229,7 @@ def test_activation_checkpointing(name, use_reentrant):
 def test_replaced_state_is_checked_before_it_is_written():
     criterion, memory = GroupDROLoss(4), torch.zeros(8)
     criterion.log_weights = memory[:4]
-    with pytest.raises(ValueError, match=r"log_weights must be a contiguous torch\.float64"):
+    with pytest.raises(ValueError, match=r"log_weights must be of its usual type"):
         step(criterion, [1], [0])
     assert not memory.any()
 

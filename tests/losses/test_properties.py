@@ -14,10 +14,10 @@ import robustops
 from tests.losses.samples import FLOAT_TYPES, LAYOUTS, Sample
 from tests.losses.test_samples import assert_matches
 
-SIZES = st.one_of(st.integers(1, 20), st.sampled_from([31, 32, 33, 63, 65, 129, 257, 300]))
+SIZES = st.one_of(st.integers(1, 20), st.sampled_from([31, 32, 33, 63, 64, 65, 129, 256, 257, 300]))
 SHAPES = st.one_of(
     st.tuples(SIZES, SIZES),
-    st.tuples(st.integers(1, 3), st.sampled_from([2047, 2049, 4100])),
+    st.tuples(st.integers(1, 3), st.sampled_from([2047, 4095, 4097, 8200])),
     st.tuples(st.integers(1, 3), SIZES, SIZES).filter(lambda shape: math.prod(shape) < 20_000),
     st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 4), st.integers(1, 5)),
 )

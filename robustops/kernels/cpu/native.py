@@ -4,31 +4,16 @@ import functools
 import importlib
 from types import ModuleType
 
-import torch
-
-from robustops.kernels import instruction_set
-
-# The values of DType in csrc/dtypes.h.
-DTYPE_CODES = {
-    torch.float64: 0,
-    torch.float32: 1,
-    torch.bfloat16: 2,
-    torch.float16: 3,
-    torch.int64: 4,
-    torch.int32: 5,
-    torch.int16: 6,
-    torch.int8: 7,
-    torch.uint8: 8,
-    torch.bool: 8,
-}
+from robustops import kernels
 
 
 def native() -> ModuleType:
-    return _load(instruction_set())
+    return _load(kernels.forced)
 
 
 @functools.cache
-def _load(name: str) -> ModuleType:
+def _load(forced: str | None) -> ModuleType:
+    name = forced or kernels.backend_name()
     try:
         return importlib.import_module(f"robustops.kernels.cpu._{name}")
     except ImportError as error:

@@ -26,14 +26,15 @@ def _assert_on_device(condition: Tensor, message: str) -> None:
 
 def checked_ids(ids: Tensor, counted: Tensor | None, limit: int, name: str) -> Tensor:
     """Return `ids` as int64, with 0 in the rows that are not counted."""
-    ids = ids.long() if counted is None else torch.where(counted, ids.long(), 0)
+    ids = ids.long() if counted is None else ids.long() * counted
+    if can_read(ids) and ids.numel():
+        # Unwrapped, because vmap forbids looking at values.
+        for extreme in map(int, torch.func.debug_unwrap(ids).aminmax()):
+            if not 0 <= extreme < limit:
+                raise IndexError(
+                    f"{name} holds {extreme}, outside the valid range [0, {limit - 1}]"
+                )
+        return ids
     is_valid = (ids >= 0) & (ids < limit)
-    if not can_read(ids):
-        _assert_on_device(is_valid, f"{name} holds an id outside the valid range")
-        return torch.where(is_valid, ids, 0)
-    # Unwrapped, because vmap forbids looking at values.
-    valid = torch.func.debug_unwrap(is_valid)
-    if not valid.all():
-        stray = torch.func.debug_unwrap(ids)[~valid][0]
-        raise IndexError(f"{name} holds {int(stray)}, outside the valid range [0, {limit - 1}]")
-    return ids
+    _assert_on_device(is_valid, f"{name} holds an id outside the valid range")
+    return torch.where(is_valid, ids, 0)

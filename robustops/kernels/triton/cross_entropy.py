@@ -10,8 +10,13 @@ from torch import Tensor
 
 from robustops.kernels.batches import Rows, empty_like_rows
 from robustops.kernels.dtypes import compute_type
-from robustops.kernels.triton.group_reduce import ASSERTIONS, gradient_source, sum_by_group
-from robustops.kernels.triton.launch import divide_up, launch, power_of_two_at_least
+from robustops.kernels.triton.group_reduce import (
+    ASSERTIONS,
+    gradient_source,
+    guard_group,
+    sum_by_group,
+)
+from robustops.kernels.triton.launch import divide_up, guard, launch, power_of_two_at_least
 from robustops.kernels.triton.row_kernel import (
     Batch,
     Config,
@@ -53,8 +58,10 @@ def forward(rows: Rows, statistics: int) -> tuple[Tensor, Tensor | None]:
 def backward(
     rows: Rows, saved: Tensor | None, upstream: Tensor, coefficient: Tensor | None
 ) -> Tensor:
-    gradient = torch.empty_like(rows.input)
-    plan = _plan(rows, 0 if saved is None else saved.shape[0], gradient)
+    statistics = 0 if saved is None else rows.statistics()
+    guard(saved, "saved", rows.input.device, statistics * math.prod(rows.row_shape()))
+    gradient = rows.new_gradient(saved)
+    plan = _plan(rows, statistics, gradient)
     _launch(
         row_gradient_kernel,
         plan,
@@ -96,7 +103,22 @@ def _class_vector(vector: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return vector.to(dtype) if vector is not None and vector.dtype == torch.float64 else vector
 
 
+def _guard(rows: Rows) -> None:
+    shape, device, count = rows.input.shape, rows.input.device, math.prod(rows.row_shape())
+    guard(rows.input, "input", device, shape[:3])
+    guard(rows.target, "target", device, shape if rows.is_soft() else count)
+    guard(rows.prior, "prior", device, shape)
+    for logits in rows.bias_logits:
+        guard(logits, "bias_logits", device, shape)
+    for name in ("weight", "logit_offset", "target_margin"):
+        guard(getattr(rows, name), name, device, shape[1])
+    guard(rows.sample_weight, "sample_weight", device, count)
+    guard(rows.curriculum, "curriculum", device, 1)
+    guard_group(rows)
+
+
 def _plan(rows: Rows, statistics: int, output: Tensor | None = None) -> _Plan:
+    _guard(rows)
     shape, is_soft = rows.input.shape, rows.is_soft()
     samples, classes, positions = shape if len(shape) == 3 else (1, shape[1], shape[0])
     dtype = compute_type(rows.input.dtype)

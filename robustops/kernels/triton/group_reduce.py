@@ -1,5 +1,6 @@
 """Per-group sums without atomics, so that every run gives the same bits."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from triton.language import constexpr, tensor
 from robustops.kernels.batches import Rows, Values, empty_like_rows, rows_per_id
 from robustops.kernels.dtypes import compute_type
 from robustops.kernels.reference.group_reduce import row_groups
-from robustops.kernels.triton.launch import divide_up, launch, power_of_two_at_least
+from robustops.kernels.triton.launch import divide_up, guard, launch, power_of_two_at_least
 
 # Triton compiles assertions out unless asked, and would then also check every addition.
 ASSERTIONS = {"debug": True, "sanitize_overflow": False}
@@ -167,6 +168,7 @@ def _gradient_kernel(
 
 
 def forward(batch: Values, statistics: int) -> tuple[Tensor, Tensor | None]:
+    _guard(batch)
     values, group, mask, num_groups = batch
     return sum_by_group(values, mask, group, num_groups), None
 
@@ -174,6 +176,7 @@ def forward(batch: Values, statistics: int) -> tuple[Tensor, Tensor | None]:
 def backward(
     batch: Values, saved: Tensor | None, upstream: Tensor, coefficient: Tensor | None
 ) -> Tensor:
+    _guard(batch)
     gradient = empty_like_rows(batch, batch.input.dtype)
     if num_rows := gradient.numel():
         launch(
@@ -186,7 +189,22 @@ def backward(
     return gradient
 
 
+def guard_group(batch: Rows | Values) -> None:
+    if (group := batch.group) is not None:
+        size = math.prod(batch.row_shape()[: max(group.ndim, 1)])
+        guard(group, "group", batch.input.device, size)
+
+
+def _guard(batch: Values) -> None:
+    values = batch.input
+    guard(values, "values", values.device, math.prod(values.shape[:2]))
+    guard(batch.mask, "mask", values.device, values.numel())
+    guard_group(batch)
+
+
 def gradient_source(batch: Rows | Values, upstream: Tensor, coefficient: Tensor | None) -> Source:
+    expected = (batch.num_groups,) if batch.num_groups else batch.row_shape()
+    guard(upstream, "upstream", batch.input.device, expected if upstream.ndim else 1)
     if upstream.ndim > 1:
         upstream = upstream.flatten()
     stride = upstream.stride(0) if upstream.ndim else 0

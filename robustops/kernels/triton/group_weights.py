@@ -14,7 +14,7 @@ from triton.language import constexpr, tensor
 
 from robustops.kernels.reference import group_weights as reference
 from robustops.kernels.triton.group_reduce import ASSERTIONS, MOST_COMPARED_GROUPS
-from robustops.kernels.triton.launch import divide_up, launch, power_of_two_at_least
+from robustops.kernels.triton.launch import divide_up, guard, launch, power_of_two_at_least
 
 _MEMORY = tl.constexpr(reference.MEMORY)
 _INFINITY = tl.constexpr(float("inf"))
@@ -355,7 +355,10 @@ def _step(
     dtype: torch.dtype,
     *settings: bool | float,
 ) -> tuple[Tensor, Tensor]:
-    size = totals.shape[2]
+    size, device = totals.shape[2], totals.device
+    guard(constants, "constants", device, 3 * size)
+    guard(first_state, "the criterion's state", device, size)
+    guard(second_state, "the criterion's state", device, 2 if kernel is _dro_kernel else size)
     loss, coefficient = totals.new_empty((), dtype=dtype), totals.new_empty(size)
     tensors = (constants, first_state, second_state, totals.new_empty(3 * size), loss, coefficient)
     _launch(kernel, totals, *tensors, *settings, **ASSERTIONS)
