@@ -9,12 +9,15 @@ from typing import Any
 import pytest
 import torch
 
-from bench.losses import DTYPES
+from bench.chart import draw
+from bench.memory import peak_bytes
 from bench.tables import Compare, Contenders, Step, Timing, describe_machine, render
 
 _TIMINGS = pytest.StashKey[list[Timing]]()
 _WARM_UP_STEPS, _WARM_UP_SECONDS = 20, 0.5
 _TURN_SECONDS = 0.02
+# A cell with long steps gets fewer rounds, down to three.
+_CELL_SECONDS = 6
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,24 +31,20 @@ def pytest_configure(config: pytest.Config) -> None:
     config.option.benchmark_quiet = True
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """A loss benchmark lists LOSS_CELLS by device."""
-    if not hasattr(metafunc.module, "LOSS_CELLS"):
-        return
-    kind = torch.device(metafunc.config.getoption("--device")).type
-    metafunc.parametrize("dtype", DTYPES)
-    metafunc.parametrize(
-        "cell", metafunc.module.LOSS_CELLS[kind], ids=lambda c: "x".join(map(str, c))
-    )
-
-
 @pytest.fixture
 def device(request: pytest.FixtureRequest) -> torch.device:
     return torch.device(request.config.getoption("--device"))
 
 
 @pytest.fixture
-def compare(benchmark: Any, request: pytest.FixtureRequest, device: torch.device) -> Compare:
+def timings(request: pytest.FixtureRequest) -> list[Timing]:
+    return request.config.stash[_TIMINGS]
+
+
+@pytest.fixture
+def compare(
+    benchmark: Any, request: pytest.FixtureRequest, device: torch.device, timings: list[Timing]
+) -> Compare:
     """Time a cell's contenders in turn, round after round, so that they meet the same machine."""
 
     def seconds_per_step(step: Step, steps: int) -> float:
@@ -57,16 +56,18 @@ def compare(benchmark: Any, request: pytest.FixtureRequest, device: torch.device
             torch.cuda.synchronize(device)
         return (time.perf_counter() - start) / steps
 
-    def warm_up(step: Step) -> int:
-        """Compile, let the allocator settle, and return how many steps fill a turn."""
+    def warm_up(step: Step) -> float:
+        """Compile, let the allocator settle, and return the time of a step."""
         seconds_per_step(step, 1)
         times: list[float] = []
         while len(times) < _WARM_UP_STEPS and sum(times) < _WARM_UP_SECONDS:
             times.append(seconds_per_step(step, 1))
-        return math.ceil(_TURN_SECONDS / min(times))
+        return min(times)
 
     def run(table: str, cell: str, contenders: Contenders) -> None:
-        turns = [(step, warm_up(step)) for _, _, step in contenders]
+        estimates = [(step, warm_up(step)) for _, _, step in contenders]
+        turns = [(step, math.ceil(_TURN_SECONDS / seconds)) for step, seconds in estimates]
+        affordable = max(int(_CELL_SECONDS / sum(seconds for _, seconds in estimates)), 3)
         rounds: list[list[float]] = []
 
         def one_round() -> None:
@@ -76,10 +77,12 @@ def compare(benchmark: Any, request: pytest.FixtureRequest, device: torch.device
                     seconds_per_step(step, 1)
                 rounds[-1].append(seconds_per_step(step, steps))
 
-        benchmark.pedantic(one_round, rounds=request.config.getoption("--rounds"))
-        for (name, role, _), times in zip(contenders, zip(*rounds, strict=True), strict=True):
-            timing = Timing(table, cell, name, role, statistics.median(times))
-            request.config.stash[_TIMINGS].append(timing)
+        benchmark.pedantic(one_round, rounds=min(request.config.getoption("--rounds"), affordable))
+        for place, (name, role, step) in enumerate(contenders):
+            seconds = statistics.median(times[place] for times in rounds)
+            # Ours, and the contender after it.
+            peak = peak_bytes(step, device) if place < 2 else None
+            timings.append(Timing(table, cell, name, role, seconds, peak))
 
     return run
 
@@ -91,3 +94,4 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if folder := config.getoption("--tables"):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{device.type}.md").write_text(report, encoding="utf-8")
+        draw(config.stash[_TIMINGS], folder / f"{device.type}.png")

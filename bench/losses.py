@@ -1,28 +1,18 @@
-"""What the loss benchmarks share: the contenders, and one forward and backward step of each."""
+"""The contenders of a loss benchmark, and one forward and backward step of each."""
 
+import functools
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.tables import Contenders, Step
+from bench.methods import METHODS
+from bench.problems import Problem, make_data
+from bench.tables import Contenders, Role, Step
 
-Loss = Callable[[], Tensor]
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-
-
-class Case(NamedTuple):
-    """One cell. `plain` is the same formula in plain PyTorch, on the given cross-entropy."""
-
-    logits: Tensor
-    target: Tensor
-    ours: Loss
-    plain: Callable[[Callable[..., Tensor]], Tensor]
-    # Other tensors as large as the logits, which each pass must read too.
-    operands: tuple[Tensor, ...] = ()
+Loss = Callable[[Tensor], Tensor]
 
 
 class _Empty(torch.autograd.Function):
@@ -38,52 +28,116 @@ class _Empty(torch.autograd.Function):
         return torch.empty_like(ctx.saved_tensors[0])
 
 
-def make_logits(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
-    return torch.randn(shape, device=device, dtype=DTYPES[dtype]).requires_grad_()
+class Cell:
+    """One problem's tensors, and the steps that are timed on them."""
 
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        self.problem, self.data = problem, make_data(problem, device)
+        self.pair = METHODS[problem.method](self.data)
+        self.upstream = None
+        if problem.has("no reduction"):
+            self.upstream = torch.rand(self.data.target.shape, device=device)
 
-def contenders(case: Case) -> Contenders:
-    def step(loss: Loss) -> Step:
+    def step(self, loss: Loss, is_compiled: bool = False) -> Step:
+        leaves, logits, upstream = (
+            (self.data.leaf, *self.pair.biases),
+            self.data.logits,
+            self.upstream,
+        )
+
+        def forward() -> Tensor:
+            return loss(logits())
+
+        if is_compiled:
+            forward = torch.compile(forward, fullgraph=True, dynamic=False)
+        if self.problem.has("no_grad"):
+            return torch.no_grad()(forward)
+
         def forward_and_backward() -> None:
-            case.logits.grad = None
-            loss().backward()
+            forward().backward(upstream)
+            for leaf in leaves:
+                leaf.grad = None
 
         return forward_and_backward
 
-    def eager() -> Tensor:
-        return case.plain(F.cross_entropy)
+    def ours(self) -> Step:
+        loss = self.pair.ours
+        if self.problem.has("overwrite_logits"):
+            loss = functools.partial(loss, overwrite_logits=True)
+        return self.step(loss, self.problem.has("compiled"))
 
-    torch.compiler.reset()
-    result: Contenders = [
-        ("robustops", "ours", step(case.ours)),
-        ("eager", "peer", step(eager)),
-        ("compiled", "peer", step(torch.compile(eager, fullgraph=True, dynamic=False))),
-    ]
-    if case.logits.is_cuda and not case.target.is_floating_point() and find_spec("liger_kernel"):
+    def contenders(self) -> Contenders:
+        def plain(logits: Tensor) -> Tensor:
+            return self.pair.plain(logits, F.cross_entropy)
+
+        torch.compiler.reset()
+        ours, eager, compiled = self.ours(), self.step(plain), self.step(plain, is_compiled=True)
+        result: Contenders = [
+            ("robustops", "ours", ours),
+            ("eager", "peer", eager),
+            ("compiled", "peer", compiled),
+        ]
+        if self.data.leaf.is_cuda:
+            result += [
+                ("eager, graphed", "peer", _graphed(eager)),
+                ("compiled, graphed", "peer", _graphed(compiled)),
+                ("robustops, graphed", "context", _graphed(ours)),
+                *self._liger(),
+            ]
+        return [*result, ("memory floor", "floor", self._memory_floor()), self._dispatch_floor()]
+
+    def _liger(self) -> Contenders:
+        target = self.data.target
+        if (
+            target.ndim > 1
+            or self.problem.method == "group_reduce"
+            or not find_spec("liger_kernel")
+        ):
+            return []
         from liger_kernel.transformers.functional import liger_cross_entropy
 
         # Liger overwrites the logits with their gradient, which changes no contender's time.
-        result.append(("Liger", "peer", step(lambda: case.plain(liger_cross_entropy))))
-    return [
-        *result,
-        ("F.cross_entropy", "context", step(lambda: F.cross_entropy(case.logits, case.target))),
-        ("memory floor", "floor", _memory_floor(case)),
-        ("empty Function", "floor", step(lambda: _Empty.apply(case.logits))),
-    ]
+        return [("Liger", "peer", self.step(lambda z: self.pair.plain(z, liger_cross_entropy)))]
+
+    def _dispatch_floor(self) -> tuple[str, Role, Step]:
+        """On one element, so that it holds no allocation."""
+        tiny = Cell(Problem("cross_entropy", (1, 1)), self.data.leaf.device)
+        tiny.problem = self.problem
+        return "empty Function", "floor", tiny.step(_Empty.apply)
+
+    def _memory_floor(self) -> Step:
+        """Each pass reads every input once, and a gradient is written to memory already mapped."""
+        leaf, target, group = self.data.leaf, self.data.target, self.data.group
+        inputs = [leaf, *self.pair.biases, target, *[group] * bool(self.problem.groups)]
+        words = [_as_words(tensor) for tensor in inputs]
+        if self.problem.has("no_grad"):
+            return lambda: [tensor.sum() for tensor in words]
+        gradients = [
+            torch.empty_like(copy) if tensor.requires_grad else None
+            for tensor, copy in zip(inputs, words, strict=True)
+        ]
+
+        def step() -> None:
+            for tensor in words:
+                tensor.sum()
+            for tensor, gradient in zip(words, gradients, strict=True):
+                tensor.sum() if gradient is None else gradient.copy_(tensor)
+
+        return step
 
 
-def _memory_floor(case: Case) -> Callable[[], None]:
-    """Two reads of each matrix and one write, into memory that is already mapped."""
-    # As 4-byte words, so that converting half types does not count as memory time.
-    logits, *operands = (
-        matrix.detach().flatten()[: matrix.numel() // 2 * 2].view(torch.float32)
-        for matrix in (case.logits, *case.operands)
-    )
-    gradient = torch.empty_like(logits)
+def _as_words(tensor: Tensor) -> Tensor:
+    """Ones in as many bytes, so that neither conversions nor subnormals count as memory time."""
+    return torch.ones(tensor.nbytes // 4, device=tensor.device)
 
-    def step() -> None:
-        for matrix in (logits, *operands, *operands):
-            matrix.sum()
-        gradient.copy_(logits)
 
-    return step
+def _graphed(step: Step) -> Step:
+    """Replay a step from a CUDA graph. It must first run on a side stream."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay

@@ -7,12 +7,19 @@ from typing import Literal, NamedTuple
 import cpuinfo
 import torch
 
-# Each cell has one "ours". It is compared with the fastest "peer" and with the "floor";
-# a "context" column is only shown.
-Role = Literal["ours", "peer", "floor", "context"]
+# Each cell has one "ours". It is compared with the fastest "peer", with the highest "floor", and
+# with the "base" that is a tenth of its size. A "context" column is only shown.
+Role = Literal["ours", "peer", "floor", "base", "context"]
 Step = Callable[[], object]
 Contenders = list[tuple[str, Role, Step]]
 Compare = Callable[[str, str, Contenders], None]
+
+AIMED_SPEEDUP, NEAR_FLOOR = 2, 1.25
+_RATIOS: dict[str, tuple[Role, Role]] = {
+    "Peer / ours": ("peer", "ours"),
+    "Ours / floor": ("ours", "floor"),
+    "Growth": ("ours", "base"),
+}
 
 
 class Timing(NamedTuple):
@@ -21,6 +28,7 @@ class Timing(NamedTuple):
     contender: str
     role: Role
     seconds: float
+    peak_bytes: int | None
 
 
 def describe_machine(device: torch.device) -> str:
@@ -33,35 +41,15 @@ def describe_machine(device: torch.device) -> str:
     return f"{hardware}, torch {torch.__version__}. Median times in microseconds."
 
 
-def render(timings: list[Timing]) -> str:
-    titles = dict.fromkeys(timing.table for timing in timings)
-    return "\n".join(
-        _render_table(title, [timing for timing in timings if timing.table == title])
-        for title in titles
-    )
+def by_table(timings: list[Timing]) -> dict[str, list[list[Timing]]]:
+    """Each table's rows, where a row is the timings of one cell."""
+    tables: dict[str, dict[str, list[Timing]]] = {}
+    for timing in timings:
+        tables.setdefault(timing.table, {}).setdefault(timing.cell, []).append(timing)
+    return {title: list(cells.values()) for title, cells in tables.items()}
 
 
-def _render_table(title: str, timings: list[Timing]) -> str:
-    contenders = list(dict.fromkeys(timing.contender for timing in timings))
-    header = ["Cell", *contenders, "Fastest peer / ours", "Ours / floor"]
-    lines = [f"### {title}", "", _line(header), _line(["---"] + ["--:"] * (len(header) - 1))]
-    speedups = []
-    for cell in dict.fromkeys(timing.cell for timing in timings):
-        row = [timing for timing in timings if timing.cell == cell]
-        times = {timing.contender: _microseconds(timing.seconds) for timing in row}
-        ratios = [_ratio(row, "peer", "ours"), _ratio(row, "ours", "floor")]
-        shown = [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
-        lines.append(_line([cell, *(times.get(name, "") for name in contenders), *shown]))
-        if ratios[0]:
-            speedups.append(ratios[0])
-    if speedups:
-        mean = statistics.geometric_mean(speedups)
-        lines += ["", f"Geometric mean {mean:.2f}x the fastest peer, lowest {min(speedups):.2f}x."]
-    return "\n".join(lines) + "\n"
-
-
-def _ratio(row: list[Timing], above: Role, below: Role) -> float | None:
-    """Of several peers the fastest counts, and of several floors the highest."""
+def ratio(row: list[Timing], above: Role, below: Role) -> float | None:
     top, bottom = (
         (max if role == "floor" else min)(
             (timing.seconds for timing in row if timing.role == role), default=None
@@ -69,6 +57,40 @@ def _ratio(row: list[Timing], above: Role, below: Role) -> float | None:
         for role in (above, below)
     )
     return top / bottom if top and bottom else None
+
+
+def misses_aim(row: list[Timing]) -> bool:
+    speedup, over_floor = ratio(row, "peer", "ours"), ratio(row, "ours", "floor")
+    return (speedup or AIMED_SPEEDUP) < AIMED_SPEEDUP and (over_floor or 0) > NEAR_FLOOR
+
+
+def render(timings: list[Timing]) -> str:
+    return "\n".join(_render_table(title, rows) for title, rows in by_table(timings).items())
+
+
+def _render_table(title: str, rows: list[list[Timing]]) -> str:
+    entries = [_entries(row) for row in rows]
+    contenders = dict.fromkeys(timing.contender for row in rows for timing in row)
+    header = list({"Cell": None} | contenders | {name: None for row in entries for name in row})
+    lines = [f"### {title}", "", _line(header), _line(["---"] + ["--:"] * (len(header) - 1))]
+    lines += [_line(row.get(name, "") for name in header) for row in entries]
+    if speedups := [speedup for row in rows if (speedup := ratio(row, "peer", "ours"))]:
+        mean = statistics.geometric_mean(speedups)
+        lines += ["", f"Geometric mean {mean:.2f}x the fastest peer, lowest {min(speedups):.2f}x."]
+    return "\n".join(lines) + "\n"
+
+
+def _entries(row: list[Timing]) -> dict[str, str]:
+    entries = {"Cell": row[0].cell} | {t.contender: _microseconds(t.seconds) for t in row}
+    for name, roles in _RATIOS.items():
+        if value := ratio(row, *roles):
+            entries[name] = f"{value:.2f}"
+    if misses_aim(row):
+        entries["Peer / ours"] = f"**{entries['Peer / ours']}**"
+    for timing in row:
+        if timing.peak_bytes is not None:
+            entries[f"MB, {timing.contender}"] = f"{timing.peak_bytes / 1e6:,.0f}"
+    return entries
 
 
 def _microseconds(seconds: float) -> str:

@@ -10,9 +10,8 @@ import torchvision
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from bench.losses import DTYPES
-from bench.tables import Compare, Role, Step
-from robustops.averaging import SWAD, WeightAverage
+from bench.tables import Compare, Contenders, Role, Step
+from robustops.averaging import SWAD, WeightAverage, average_
 
 DECAY = 0.999
 
@@ -81,14 +80,49 @@ CONTENDERS: dict[str, tuple[Role, Callable[[nn.Module], Step]]] = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_update(compare: Compare, device: torch.device, dtype: str, name: str) -> None:
     with device:
-        model = MODELS[name]().to(DTYPES[dtype])
+        model = MODELS[name]().to(getattr(torch, dtype))
     contenders = [(label, role, build(model)) for label, (role, build) in CONTENDERS.items()]
     if device.type == "cuda":
         contenders.append(("copy of as many bytes", "floor", flat_copy(model)))
     else:
         contenders.append(("flat float32 lerp_", "floor", flat_lerp(model)))
-    cell = f"{name} ({len(model.state_dict())} tensors)"
-    compare(f"Weight averaging, one update, {dtype} weights", cell, contenders)
+    compare("Weight averaging", f"{name}, {len(model.state_dict())} tensors, {dtype}", contenders)
+
+
+@pytest.mark.parametrize("interface", ["eager", "compiled"])
+@pytest.mark.parametrize("name", ["MobileNetV3-small", "ResNet-50"])
+def test_function(compare: Compare, device: torch.device, name: str, interface: str) -> None:
+    with device:
+        values = [parameter.detach() for parameter in MODELS[name]().parameters()]
+    averages = [value.clone() for value in values]
+    flat = torch.rand(2, sum(value.numel() for value in values), device=device)
+
+    def fused() -> None:
+        average_(averages, values, 1 - DECAY)
+
+    def foreach() -> None:
+        torch._foreach_lerp_(averages, values, 1 - DECAY)
+
+    torch.compiler.reset()
+    contenders: Contenders = [
+        (
+            "average_",
+            "ours",
+            fused if interface == "eager" else torch.compile(fused, fullgraph=True),
+        ),
+        ("foreach lerp", "peer", foreach),
+        ("flat lerp_", "floor", lambda: flat[0].lerp_(flat[1], 1 - DECAY)),
+    ]
+    compare("The averaging function", f"{name}, {interface}", contenders)
+
+
+def test_growth(compare: Compare, device: torch.device) -> None:
+    small, large = (
+        ours(nn.Sequential(*(nn.Linear(1000, 1000, device=device) for _ in range(layers))))
+        for layers in (25, 250)
+    )
+    contenders: Contenders = [("ten times", "ours", large), ("base", "base", small)]
+    compare("Growth", "parameters: from WeightAverage, 25 million", contenders)
