@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from robustops import kernels
-from robustops.kernels.batches import Rows
 from robustops.kernels.dtypes import compute_type
 from robustops.kernels.reference import cross_entropy as reference
 from robustops.ops.checks import check_floats, check_tensor
@@ -169,7 +168,7 @@ def _run(*fields: Any) -> Tensor:
 
 
 def _fake(*fields: Any) -> Tensor:
-    input = Rows._make(fields).input
+    input = CROSS_ENTROPY.checked_batch(fields).input
     return torch.empty_like(input, dtype=compute_type(input.dtype))
 
 

@@ -98,14 +98,15 @@ class Family:
         return output, saved
 
     def _fake(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        batch, saves = self.batch_type._make(arguments[:-1]), arguments[-1]
+        # Checked, because one meta tensor among real ones sends the whole call here.
+        batch, saves = self.checked_batch(arguments[:-1]), arguments[-1]
         dtype = compute_type(batch.input.dtype)
         saved = empty_like_rows(batch, dtype, batch.statistics() if saves else 0)
         if batch.num_groups == 0:
             return empty_like_rows(batch, dtype), saved
         return saved.new_empty((1, 2, batch.num_groups), dtype=total_type(saved.device)), saved
 
-    def _run_backward(self, *arguments: Any) -> Tensor:
+    def _checked_backward(self, *arguments: Any) -> tuple[Batch, Tensor | None, Tensor]:
         batch, (saved, upstream) = self.checked_batch(arguments[:-2]), arguments[-2:]
         device, expected = batch.input.device, _upstream_shape(batch)
         if saved is not None:
@@ -115,10 +116,15 @@ class Family:
         upstream = check_floats(upstream, "upstream", device)
         if upstream.shape != expected:
             raise ValueError(f"upstream must have shape {expected}, got {tuple(upstream.shape)}")
+        return batch, saved, upstream
+
+    def _run_backward(self, *arguments: Any) -> Tensor:
+        batch, saved, upstream = self._checked_backward(*arguments)
         gradient = kernels.load(self.name, upstream).backward(batch, saved, upstream, None)
         return conform(gradient, arguments[0])
 
     def _fake_backward(self, *arguments: Any) -> Tensor:
+        self._checked_backward(*arguments)
         return torch.empty_like(arguments[0])
 
     def _setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

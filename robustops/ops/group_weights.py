@@ -37,7 +37,7 @@ def _define(name: str, states: tuple[str, str], second_size: int | None, setting
             increment_version(arguments[1:3])
         return getattr(kernels.load("group_weights", totals), name)(totals, *arguments)
 
-    def run(totals: Tensor, constants: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def check(totals: Tensor, constants: Tensor, *arguments: Any) -> None:
         groups = check_num_groups(totals.shape[-1] if totals.ndim else 0)
         check_exact(totals, "totals", (1, 2, groups), total_type(totals.device), totals.device)
         for tensor, label, shape in (
@@ -48,9 +48,13 @@ def _define(name: str, states: tuple[str, str], second_size: int | None, setting
             check_exact(tensor, label, shape, totals.dtype, totals.device)
         if arguments[2] not in (torch.float32, torch.float64):
             raise TypeError(f"dtype must be float32 or float64, got {arguments[2]}")
-        return launch(totals, constants, *arguments)
+
+    def run(*arguments: Any) -> tuple[Tensor, Tensor]:
+        check(*arguments)
+        return launch(*arguments)
 
     def fake(totals: Tensor, constants: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        check(totals, constants, *arguments)
         return totals.new_empty((), dtype=arguments[2]), totals.new_empty(totals.shape[2])
 
     op = register(

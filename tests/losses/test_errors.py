@@ -81,6 +81,7 @@ CALLS = {
     "at most one dimension": lambda: torch.ops.robustops.group_reduce(
         Z.view(4, 3, 1), Y, None, 3, False
     ),
+    "group is on meta": lambda: torch.ops.robustops.group_reduce(Z, Y.to("meta"), None, 3, False),
     "constants must be": lambda: torch.ops.robustops.cvar_step(
         torch.zeros(1, 2, 3).double(), Z, Z, Z, torch.float32, True, False, 1.0, 0.5
     ),
