@@ -103,6 +103,8 @@ class Cell:
         """On one element, so that it holds no allocation."""
         tiny = Cell(Problem("cross_entropy", (1, 1)), self.data.leaf.device)
         tiny.problem = self.problem
+        if self.problem.has("compiled"):
+            return "empty Function", "floor", tiny.step(torch.sum, is_compiled=True)
         return "empty Function", "floor", tiny.step(_Empty.apply)
 
     def _memory_floor(self) -> Step:

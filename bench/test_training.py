@@ -7,6 +7,7 @@ and MALLOC_MMAP_THRESHOLD_=1000000000.
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 import torch
@@ -15,10 +16,9 @@ import torchvision
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_swa_multi_avg_fn
 
+import robustops
 from bench.tables import Compare, Contenders
-from robustops.averaging import SWAD
-from robustops.losses import GroupDROLoss
-from robustops.training import Trainer
+from robustops import SWAD, GroupDROLoss, Trainer
 
 CLASSES, GROUPS = 10, 16
 Batches = list[tuple[Tensor, Tensor, Tensor]]
@@ -66,18 +66,44 @@ def bare_loop(
             averaged.update_parameters(model)
 
 
-def test_overhead(compare: Compare, device: torch.device) -> None:
-    """The same step in both. The trainer has its defaults, progress bar included."""
+COUNTS = range(1, CLASSES + 1)
+# A criterion, and the trainer's options.
+METHODS: dict[str, Callable[[nn.Module], tuple[Any, dict[str, Any]]]] = {
+    "F.cross_entropy": lambda model: (F.cross_entropy, {}),
+    "GroupDROLoss": lambda model: (GroupDROLoss(GROUPS), {}),
+    "GroupDROLoss, 2 micro-batches": lambda model: (
+        GroupDROLoss(GROUPS),
+        {"accumulation_steps": 2},
+    ),
+    "GroupCVaRLoss": lambda model: (robustops.GroupCVaRLoss([1] * GROUPS), {}),
+    "ImportanceWeightedLoss": lambda model: (robustops.ImportanceWeightedLoss([1] * GROUPS), {}),
+    "LogitAdjustedLoss": lambda model: (robustops.LogitAdjustedLoss(COUNTS), {}),
+    "PairwiseMarginLoss": lambda model: (robustops.PairwiseMarginLoss.adaptive(COUNTS), {}),
+    "GGDLoss, a frozen biased model": lambda model: (
+        robustops.GGDLoss(10**9),
+        {"biased_models": nn.AdaptiveAvgPool1d(CLASSES)},
+    ),
+    "WeightAverage": lambda model: (F.cross_entropy, {"averager": robustops.WeightAverage(model)}),
+    "SWAD": lambda model: (F.cross_entropy, {"averager": SWAD(model, tolerance_ratio=1e9)}),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_overhead(compare: Compare, device: torch.device, method: str) -> None:
+    """Against plain training in a bare loop. The trainer has its defaults, progress bar included."""
     model, optimizer, batches = build(SHORT_STEP, device)
 
     def through_trainer() -> None:
-        Trainer(model, optimizer, F.cross_entropy, device=device).fit(batches, epochs=1)
+        criterion, options = METHODS[method](model)
+        validation = batches[:1] if method == "SWAD" else None
+        trainer = Trainer(model, optimizer, criterion, device=device, **options)
+        trainer.fit(batches, validation, epochs=1)
 
     contenders: Contenders = [
-        ("bare loop", "floor", lambda: bare_loop(model, optimizer, batches)),
         ("Trainer", "ours", through_trainer),
+        ("bare loop", "floor", lambda: bare_loop(model, optimizer, batches)),
     ]
-    compare("Trainer overhead", SHORT_STEP, contenders)
+    compare(f"Trainer, {SHORT_STEP}", method, contenders)
 
 
 @pytest.mark.parametrize("cell", LONG_STEPS)
@@ -101,8 +127,8 @@ def test_group_dro_with_swad(compare: Compare, device: torch.device, cell: str) 
             F.cross_entropy(model.eval()(batches[0][0]), batches[0][1]).item()
 
     contenders: Contenders = [
+        ("Trainer, Group DRO, SWAD", "ours", lambda: trainer.fit(batches, batches[:1], epochs=1)),
         ("ERM, AveragedModel", "peer", lambda: erm(default)),
         ("ERM, AveragedModel foreach", "peer", lambda: erm(foreach)),
-        ("Trainer, Group DRO, SWAD", "ours", lambda: trainer.fit(batches, batches[:1], epochs=1)),
     ]
     compare("Group DRO with SWAD against ERM with an average", cell, contenders)

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from robustops.kernels.batches import Values
 from robustops.kernels.dtypes import total_type
 from robustops.losses.counts import as_counts
-from robustops.ops.checks import check_tensor
+from robustops.ops.checks import check_tensor, flatten_rows
 from robustops.ops.group_reduce import GROUP_REDUCE, make_values
 from robustops.ops.reductions import to_totals
 from robustops.training import ranks
@@ -127,7 +128,7 @@ class GroupMetrics:
 
 def _tally(rows: Rows, ids: Tensor, size: int) -> Tensor:
     losses = make_values(rows.loss, ids, rows.counted, size)
-    scores = losses._replace(input=rows.score.reshape(losses.input.shape).contiguous())
+    scores = Values(flatten_rows(rows.score, "score", rows.loss.shape).contiguous(), *losses[1:])
     both = [to_totals(GROUP_REDUCE, values) for values in (losses, scores)]
     return torch.cat(both, 1).sum(0)
 

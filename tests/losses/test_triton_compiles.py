@@ -1,5 +1,7 @@
 """Every Triton loss kernel compiles for sm_80 and sm_90 without spills. This needs no GPU."""
 
+from collections import Counter
+
 import pytest
 import torch
 
@@ -19,6 +21,23 @@ def _run(sample, dtype):
 def launch_wide_rows():
     for classes in (1000, 4096, 262144):
         _run(Sample((2, classes)), torch.bfloat16)
+
+
+def launch_aligned_layouts():
+    _run(Sample((64, 16), "ignored"), torch.bfloat16)
+    _run(Sample((64, 3136), "soft bias"), torch.bfloat16)
+    _run(Sample((2, 21, 32, 32), "ignored sample_groups"), torch.bfloat16)
+    _run(Sample((2, 50304, 7), "ignored", "shifted_tokens"), torch.bfloat16)
+
+
+def launch_a_sweep():
+    for rows in range(2, 50, 3):
+        logits, ids = torch.zeros(rows, 10, requires_grad=True), torch.zeros(rows, dtype=torch.long)
+        criterion = robustops.GroupDROLoss(4, step_size=1 / rows, label_smoothing=1 / rows)
+        criterion(logits, ids, ids, bias_logits=logits, curriculum=1 / rows).backward()
+        # Sequences of many lengths, as padded batches have.
+        tokens = torch.zeros(2, rows, 4096, requires_grad=True)
+        robustops.cross_entropy(tokens.mT, ids.expand(2, rows)).backward()
 
 
 def launch_every_kernel():
@@ -53,3 +72,17 @@ def test_wide_rows_use_128_bit_loads():
     records = [r for r in compile_launches(launch_wide_rows) if r["kernel"].startswith("row_")]
     assert len(records) == 12
     assert [r for r in records if r["spilled_bytes"] or not r["has_128_bit_loads"]] == []
+
+
+def test_aligned_layouts_use_128_bit_loads():
+    records = [r for r in compile_launches(launch_aligned_layouts) if "row_" in r["kernel"]]
+    assert len(records) == 16
+    assert [r for r in records if r["spilled_bytes"] or not r["has_128_bit_loads"]] == []
+
+
+def test_a_sweep_over_sizes_and_settings_compiles_few_variants():
+    """Triton compiles once for sizes that 16 divides and once for the rest; there are two losses."""
+    records = compile_launches(launch_a_sweep)
+    variants = Counter(record["kernel"] for record in records if record["architecture"] == 90)
+    assert variants["row_losses_kernel"] >= 2
+    assert max(variants.values()) <= 4, variants

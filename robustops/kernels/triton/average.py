@@ -12,8 +12,8 @@ from robustops.kernels.dtypes import compute_type
 from robustops.kernels.reference.average import Launch, Span, Weight
 from robustops.kernels.triton.launch import divide_up, launch
 
-_BLOCK = 4096
-_WARPS = 8
+# Elements and warps of a program; bench/sweep.py finds the best for a GPU.
+TILE = (4096, 8)
 _TYPES = {
     torch.float64: tl.float64,
     torch.float32: tl.float32,
@@ -103,7 +103,7 @@ class _Table:
     """
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        programs = np.array([divide_up(span.size, _BLOCK) for span in spans])
+        programs = np.array([divide_up(span.size, TILE[0]) for span in spans])
         self.grid = (int(programs.sum()),)
         places = np.repeat(self.grid[0] + 4 * np.arange(len(spans)), programs)
         columns = [(span.average, span.value, span.size) for span in spans]
@@ -146,7 +146,7 @@ def prepare(spans: Sequence[Span], device: torch.device) -> Launch:
         weights = (weight, 0.0) if isinstance(weight, Tensor) else (None, weight)
         for table in tables:
             arguments = table.on_device(), *weights, dither
-            options = {**table.types, "BLOCK": _BLOCK, "num_warps": _WARPS}
+            options = {**table.types, "BLOCK": TILE[0], "num_warps": TILE[1]}
             launch(_average_kernel, table.grid, device, *arguments, **options)
 
     return run

@@ -26,7 +26,14 @@ from robustops.kernels.triton.row_kernel import (
 )
 
 # Up to this many classes: elements in a tile, and warps. Few classes share a tile with many rows.
-TILES = ((8, 2048, 8), (2048, 2048, 4), (16384, 4096, 8), (math.inf, 8192, 16))
+# bench/sweep.py finds the best for a GPU.
+TILES = (
+    (8, 2048, 8),
+    (128, 2048, 4),
+    (2048, 2048, 4),
+    (16384, 4096, 8),
+    (math.inf, 8192, 16),
+)
 _MOST_ROWS = 1024
 # In channel-first images, the elements that lie together are neighbouring rows.
 _CHANNEL_FIRST_CLASSES = 32
@@ -145,7 +152,9 @@ def _plan(rows: Rows, statistics: int, output: Tensor | None = None) -> _Plan:
     # Each further operand, and float64, takes its share of the registers.
     has_vectors = rows.label_smoothing or rows.logit_offset is not None
     load = (len(inputs) + bool(has_vectors)) * (2 if dtype == torch.float64 else 1)
-    elements = max(elements // power_of_two_at_least(load), 32 * warps)
+    # A thread keeps enough for one 128-bit load, unless that would spill.
+    least_per_thread = 16 // rows.input.itemsize if load <= 4 else 1
+    elements = max(elements // power_of_two_at_least(load), 32 * warps * least_per_thread)
     block_classes = min(power_of_two_at_least(classes), elements)
     if batch.input[2] != 1 and batch.input[3] == 1 and positions > 1:
         block_classes = min(block_classes, _CHANNEL_FIRST_CLASSES)
