@@ -90,7 +90,7 @@ METHODS: dict[str, Callable[[nn.Module], tuple[Any, dict[str, Any]]]] = {
 
 @pytest.mark.parametrize("method", METHODS)
 def test_overhead(compare: Compare, device: torch.device, method: str) -> None:
-    """Against plain training in a bare loop. The trainer has its defaults, progress bar included."""
+    """Against plain training in a bare loop. The trainer shows its progress bar."""
     model, optimizer, batches = build(SHORT_STEP, device)
 
     def through_trainer() -> None:

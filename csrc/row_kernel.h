@@ -4,8 +4,7 @@
 
 #include <tuple>
 
-#include "layouts.h"
-#include "rows.h"
+#include "row_inputs.h"
 
 namespace robustops {
 
@@ -20,37 +19,16 @@ struct Saved {
 };
 
 template <class T, class Layout>
-class RowKernel {
+class RowKernel : public RowInputs<T, Layout> {
+  using Base = RowInputs<T, Layout>;
   using V = Vec<T>;
   static constexpr int W = kLanes<T>;
 
  public:
   RowKernel(const Rows& rows, const ClassVectors<T>& vectors, int block_elements)
-      : rows_(rows),
-        vectors_(vectors),
-        size_(Layout::block_size(rows.shape.classes, block_elements)),
+      : Base(rows, vectors, block_elements),
         curriculum_(T(rows.curriculum.value_or(1))),
-        sharp_(T(1 - rows.label_smoothing)),
-        spread_(T(rows.label_smoothing / double(rows.shape.classes))) {}
-
-  // Negative for an ignored row.
-  const Int<T>* marks() const { return label_; }
-
-  NEVER_INLINE void begin_tile(int64_t first_row, int count) {
-    first_row_ = first_row;
-    count_ = count;
-    if (rows_.labels) {
-      read_labels(rows_.labels, first_row, count, rows_.shape.classes, rows_.ignore_index,
-                  &label_[0]);
-    } else {
-      // Counted, and equal to no class.
-      std::fill_n(&label_[0], count, Int<T>(rows_.shape.classes));
-      pad_with_ignored(&label_[0], count);
-    }
-    has_ignored_ = count_ignored(0, count) > 0;
-  }
-
-  void read_class_weights(T* to) const { look_up(vectors_.weight, to); }
+        sharp_(T(1 - rows.label_smoothing)) {}
 
   NEVER_INLINE void compute_losses(T* losses) {
     read_row_options();
@@ -112,6 +90,15 @@ class RowKernel {
   }
 
  private:
+  using Base::accumulate, Base::at, Base::by_class, Base::fill, Base::fill_line, Base::first_bias,
+      Base::for_each_block, Base::for_each_counted_band, Base::for_each_line, Base::for_each_vector,
+      Base::line_sum, Base::next_block, Base::next_ids, Base::read_bias, Base::read_logits,
+      Base::read_row_options, Base::read_targets, Base::values_of, Base::with_class_weights,
+      Base::with_logits, Base::write_block, Base::write_blocks;
+  using Base::class_weight_, Base::count_, Base::first_row_, Base::has_ignored_, Base::label_,
+      Base::output_, Base::rows_, Base::sample_weight_, Base::spare_, Base::spread_, Base::targets_,
+      Base::vectors_;
+
   // A softmax's largest logit, its sum over all classes but the target, and the target's logit.
   // Leaving the target out keeps a confident prediction's tiny loss and gradient exact.
   struct Softmax {
@@ -126,228 +113,8 @@ class RowKernel {
     T* gap;
   };
 
-  template <class Visit>
-  ALWAYS_INLINE void for_each_vector(Visit visit) const {
-    for (int i = 0, count = count_; i < count; i += W) visit(i);
-  }
-
-  int count_ignored(int slot, int rows) const {
-    int ignored = 0;
-    for (int i = slot; i < slot + rows; ++i) ignored += label_[i] < 0;
-    return ignored;
-  }
-
-  // A band is the rows of one block, with all their classes.
-  template <class Visit>
-  void for_each_band(Visit visit) {
-    for (int slot = 0; slot < count_; slot += size_.rows) {
-      const int rows = std::min(size_.rows, count_ - slot);
-      visit(Region{first_row_ + slot, slot, rows, 0, 0, size_.pitch},
-            has_ignored_ ? count_ignored(slot, rows) : 0);
-    }
-  }
-
-  template <class Visit>
-  void for_each_counted_band(Visit visit) {
-    for_each_band([&](Region band, int ignored) {
-      if (ignored < band.rows) visit(band);
-    });
-  }
-
-  template <class Visit>
-  void for_each_block(Region region, Visit visit) {
-    const int64_t classes = rows_.shape.classes;
-    for (; region.first_class < classes; region.first_class += size_.classes) {
-      region.classes = int(std::min<int64_t>(size_.classes, classes - region.first_class));
-      visit(region);
-    }
-  }
-
-  // Calls visit(the line's place in the block, its place in the tile).
-  template <class Visit>
-  static ALWAYS_INLINE void for_each_line(const Region& region, Visit visit) {
-    for (int i = 0; i < region.rows; i += Layout::kLineRows) visit(i, region.slot + i);
-  }
-
-  template <class Stored>
-  static ALWAYS_INLINE V at(Block<Stored> block, int i, int k) {
-    return load_as<T>(block.data + Layout::offset(i, k, block.pitch));
-  }
-
-  template <class Stored>
-  static ALWAYS_INLINE auto values_of(Block<Stored> block) {
-    return [=](int i, int k) INLINE_LAMBDA { return at(block, i, k); };
-  }
-
-  template <class Value>
-  static ALWAYS_INLINE void fill_line(const Region& region, int i, Scratch<T>& to, Value value) {
-    Layout::for_each_step(region.classes, [&](int k, auto) INLINE_LAMBDA {
-      store(to.values + Layout::offset(i, k, region.pitch), value(k));
-    });
-  }
-
-  template <class Value>
-  static ALWAYS_INLINE Block<T> fill(const Region& region, Scratch<T>& to, Value value) {
-    for_each_line(region, [&](int i, int) INLINE_LAMBDA {
-      fill_line(region, i, to, [&](int k) INLINE_LAMBDA { return value(i, k); });
-    });
-    return {to.values, region.pitch};
-  }
-
-  template <class Value>
-  static ALWAYS_INLINE V line_sum(const Region& region, Value value) {
-    V sum{};
-    Layout::for_each_step(region.classes,
-                          [&](int k, auto keep) INLINE_LAMBDA { sum += keep(value(k), V{}); });
-    return Layout::line_sum(sum);
-  }
-
-  // Adds to per-row sums that start at 0 with a row's first block.
-  static ALWAYS_INLINE void accumulate(const Region& region, T* sums, V addend) {
-    Layout::set_rows(sums, region.first_class == 0 ? addend : Layout::of_rows(sums) + addend);
-  }
-
-  // Replaces each row's value v at its target by change(the row's place in the tile, v).
-  template <class Change>
-  ALWAYS_INLINE void change_targets(const Region& region, Scratch<T>& block, Change change) const {
-    if (!rows_.labels) return;
-    for_each_line(region, [&](int i, int row) INLINE_LAMBDA {
-      Layout::change_target(region, block.values, i, &label_[row], V{},
-                            [&](V before) INLINE_LAMBDA { return change(row, before); });
-    });
-  }
-
-  // A function of (line, k) that gives a class vector's values.
-  static ALWAYS_INLINE auto by_class(const ClassVector<T>& values, const Region& region) {
-    return [first = values.data() + region.first_class](int, int k) INLINE_LAMBDA {
-      return Layout::of_classes(first + k);
-    };
-  }
-
-  template <class Use>
-  ALWAYS_INLINE void with_class_weights(const Region& region, Use use) const {
-    if (rows_.weight) return use(by_class(vectors_.weight, region));
-    use([](int, int) INLINE_LAMBDA { return splat(T(1)); });
-  }
-
-  Lookahead next_block(const Matrix& matrix, const Region& region) const {
-    // An absent matrix gets an address that is mapped: a miss in the page tables is slow.
-    if (!matrix) return {reinterpret_cast<uintptr_t>(this), 0, 0};
-    return Layout::ahead_from(matrix, start_of_next(matrix, region, rows_.shape.classes), region);
-  }
-
-  const Matrix& first_bias() const {
-    return rows_.bias_logits.empty() ? rows_.prior : rows_.bias_logits[0];
-  }
-
-  // With few classes the ids weigh as much as the logits. A step covers a vector of rows.
-  auto next_ids() const {
-    const int64_t next = first_row_ + count_;
-    const Array& groups = rows_.grouping.has_long_runs() ? rows_.labels : rows_.grouping.ids;
-    return [labels = rows_.labels.ahead_from(next, 1, W / 2),
-            groups = groups.ahead_from(next, 1, W / 2)](int i) {
-      labels.touch(i, 0), labels.touch(i, 1), groups.touch(i, 0), groups.touch(i, 1);
-    };
-  }
-
-  void look_up(const ClassVector<T>& by_class, T* to) const {
-    for (int i = 0; i < count_; ++i) to[i] = by_class.data()[std::max<Int<T>>(label_[i], 0)];
-  }
-
-  void read_row_options() {
-    if (rows_.sample_weight) rows_.sample_weight.read(first_row_, count_, &sample_weight_[0]);
-    if (rows_.target_margin) look_up(vectors_.target_margin, margin_);
-    if (rows_.weight && rows_.labels) read_class_weights(class_weight_);
-  }
-
-  Block<T> read(const Matrix& matrix, const Region& region, Scratch<T>& to) {
-    const Block<T> block = in_place<T, Layout>(matrix, region, Layout::overhang(region));
-    if (block.data) return block;
-    Layout::read(matrix, region, to.values, spare_.values);
-    return {to.values, region.pitch};
-  }
-
-  // Where the offset is the only option, the passes add it as they go, which saves one of its own.
-  bool defers_offset() const {
-    return rows_.logit_offset && rows_.labels && !rows_.target_margin && spread_ == 0;
-  }
-
-  // Calls use(a function of (line, k) that gives the logits, with all their options).
-  template <class Use>
-  ALWAYS_INLINE void with_logits(const Region& region, Use use) {
-    if constexpr (std::is_same_v<T, float>) {
-      const bool is_plain = rows_.logit_scale == 1 && !rows_.target_margin &&
-                            (!rows_.logit_offset || defers_offset());
-      const auto z = in_place<BFloat16, Layout>(rows_.input, region, Layout::overhang(region));
-      if (is_plain && z.data) return with_offset(defers_offset(), region, z, use);
-    }
-    with_offset(defers_offset(), region, read_logits(region), use);
-  }
-
-  template <class Stored, class Use>
-  ALWAYS_INLINE void with_offset(bool adds_offset, const Region& region, Block<Stored> z, Use use) const {
-    if (!adds_offset) return use(values_of(z));
-    const auto offset = by_class(vectors_.logit_offset, region);
-    use([=](int i, int k) INLINE_LAMBDA { return at(z, i, k) + offset(i, k); });
-  }
-
-  NEVER_INLINE Block<T> read_logits(Region region) {
-    Block<T> z = read(rows_.input, region, logits_);
-    if (rows_.logit_scale != 1) {
-      const T scale = T(rows_.logit_scale);
-      z = fill(region, logits_, [&](int i, int k) INLINE_LAMBDA { return at(z, i, k) * scale; });
-    }
-    if (rows_.logit_offset && !defers_offset()) {
-      with_offset(true, region, z, [&](auto logits) INLINE_LAMBDA { z = fill(region, logits_, logits); });
-    }
-    if (rows_.target_margin) {
-      if (z.data != logits_.values) z = fill(region, logits_, values_of(z));
-      change_targets(region, logits_, [&](int row, V logit) INLINE_LAMBDA {
-        return logit - Layout::of_rows(&margin_[row]);
-      });
-    }
-    return z;
-  }
-
-  NEVER_INLINE Block<T> read_targets(Region region) {
-    if (rows_.scores) return read(rows_.scores, region, targets_);
-    fill(region, targets_, [](int, int) INLINE_LAMBDA { return V{}; });
-    change_targets(region, targets_, [](int, V) INLINE_LAMBDA { return splat(T(1)); });
-    return {targets_.values, region.pitch};
-  }
-
-  // The biased ensemble: its summed logits under softmax, its summed probabilities under sigmoid.
-  NEVER_INLINE Block<T> read_bias(Region region) {
-    Block<T> sum{nullptr, 0};
-    const auto add = [&](auto term) INLINE_LAMBDA {
-      sum = !sum.data ? fill(region, bias_, term)
-                      : fill(region, bias_, [&](int i, int k) INLINE_LAMBDA {
-                          return at(sum, i, k) + term(i, k);
-                        });
-    };
-    const auto add_matrix = [&](const Matrix& matrix, bool convert, auto conversion) {
-      const Block<T> term = read(matrix, region, sum.data ? output_ : bias_);
-      if (convert) {
-        return add([&, ahead = next_block(matrix, region)](int i, int k) INLINE_LAMBDA {
-          ahead.touch(i, k);
-          return conversion(at(term, i, k));
-        });
-      }
-      if (sum.data) return add([&](int i, int k) INLINE_LAMBDA { return at(term, i, k); });
-      sum = term;
-    };
-    for (const Matrix& logits : rows_.bias_logits) {
-      add_matrix(logits, rows_.is_binary, [](V h) INLINE_LAMBDA { return sigmoid(h); });
-    }
-    if (!vectors_.shared_prior.empty()) {
-      add(by_class(vectors_.shared_prior, region));
-    } else if (rows_.prior) {
-      add_matrix(rows_.prior, !rows_.is_binary, [](V p) INLINE_LAMBDA { return log_nonnegative(p); });
-    }
-    return sum;
-  }
-
-  // The comparisons are arranged so that NaN passes through.
+  // The comparisons are arranged so that NaN passes through. Straight after measure_bias, a row that
+  // is one block still has its exponentials in output_.
   NEVER_INLINE Block<T> pseudo_labels(Region region, Block<T> y, Lookahead ahead,
                                       bool follows_measure_bias = false) {
     if (!rows_.is_debiased()) return y;
@@ -679,56 +446,12 @@ class RowKernel {
     });
   }
 
-  // Writes line(its place in the block, its place in the tile)(k), straight to the matrix if it can.
-  template <class Line>
-  ALWAYS_INLINE void write_block(const Matrix& matrix, const Region& region, const T* at_target,
-                                 Line line) {
-    const auto write_to = [&](auto destination) INLINE_LAMBDA {
-      for_each_line(region, [&](int i, int row) INLINE_LAMBDA {
-        Layout::write_line(region, destination, i, &label_[row],
-                           at_target ? at_target + row : nullptr, line(i, row));
-      });
-    };
-#if defined(__AVX512F__)
-    // Rounding by hand is faster in a pass of its own.
-    if constexpr (std::is_same_v<T, float>) {
-      const auto halves = in_place<NativeBFloat16, Layout>(matrix, region, 0);
-      if (halves.data && has_native_bfloat16()) return write_to(halves);
-    }
-#endif
-    const Block<T> direct = in_place<T, Layout>(matrix, region, 0);
-    write_to(direct.data ? direct : Block<T>{output_.values, region.pitch});
-    if (!direct.data) Layout::write(matrix, region, output_.values, spare_.values);
-  }
-
-  // A band of ignored rows is never read.
-  template <class Prepare, class Write>
-  void write_blocks(const Matrix& matrix, Prepare prepare, Write write) {
-    for_each_band([&](Region band, int ignored) {
-      if (ignored < band.rows) prepare(band);
-      for_each_block(band, [&](Region region) {
-        if (ignored < band.rows) return write(region);
-        fill(region, output_, [](int, int) INLINE_LAMBDA { return V{}; });
-        Layout::write(matrix, region, output_.values, spare_.values);
-      });
-    });
-  }
-
-  const Rows& rows_;
-  const ClassVectors<T>& vectors_;
-  const BlockSize size_;
-  const T curriculum_, sharp_, spread_;
-
-  int64_t first_row_ = 0;
-  int count_ = 0;
-  bool has_ignored_ = false;
-  PerRow<Int<T>> label_;
+  const T curriculum_, sharp_;
   // Zeroed, because the unused ones are saved too.
   PerRow<T> statistics_[kStatistics]{}, picked_{};
-  PerRow<T> sample_weight_, class_weight_, margin_;
   PerRow<T> rise_, gap_, smooth_mass_, smooth_gap_, target_sum_;
   PerRow<T> exp_factor_, at_target_, spread_factor_, score_factor_;
-  Scratch<T> logits_, targets_, bias_, output_, spare_, by_line_;
+  Scratch<T> by_line_;
 };
 
 }  // namespace robustops

@@ -81,7 +81,7 @@ def test_aligned_layouts_use_128_bit_loads():
 
 
 def test_a_sweep_over_sizes_and_settings_compiles_few_variants():
-    """Triton compiles once for sizes that 16 divides and once for the rest; there are two losses."""
+    """Each of the two losses compiles once for sizes that 16 divides, and once for the rest."""
     records = compile_launches(launch_a_sweep)
     variants = Counter(record["kernel"] for record in records if record["architecture"] == 90)
     assert variants["row_losses_kernel"] >= 2
