@@ -180,7 +180,7 @@ struct AcrossRows {
 
   static BlockSize block_size(int64_t classes, int /* elements */) {
     // Long runs of rows suit the prefetcher where the classes lie far apart.
-    const int rows = classes > 8 && classes <= 16 ? 128 : kTileRows;
+    const int rows = classes > 8 && classes <= 32 ? 128 : kTileRows;
     return {rows, kBlockElements / rows, rows};
   }
 
