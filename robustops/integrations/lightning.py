@@ -76,6 +76,7 @@ class SWADCallback(Callback):
         if not trainer.enable_validation:
             raise ValueError("SWADCallback needs a validation_step and a validation loader")
         trainer.should_stop |= self.swad.should_stop
+        self._step, self._scale = trainer.global_step, _loss_scale(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -83,12 +84,13 @@ class SWADCallback(Callback):
         if not self._has_tried_batch_norm:
             self._has_tried_batch_norm = True
             self._try_batch_norm(trainer, pl_module, batch)
-        self._step, self._scale = trainer.global_step, _loss_scale(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *arguments: Any, **keywords: Any) -> None:
+        step, scale = trainer.global_step, _loss_scale(trainer)
         # global_step also counts a step that the loss scaler skipped, which lowers the scale.
-        if trainer.global_step > self._step and _loss_scale(trainer) >= self._scale:
+        if step > self._step and scale >= self._scale:
             self.swad.update()
+        self._step, self._scale = step, scale
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_fitting or trainer.sanity_checking:
@@ -103,6 +105,10 @@ class SWADCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_fitting = False
+        for checkpoints in trainer.checkpoint_callbacks:
+            # These run after every other callback, so a first last.ckpt would hold the average.
+            if isinstance(checkpoints, ModelCheckpoint):
+                ModelCheckpoint.on_train_end(checkpoints, trainer, pl_module)
         self.swad.copy_to()
         self._update_batch_norm(trainer, pl_module, _training_batches(trainer, pl_module))
         self._save(trainer)
@@ -121,7 +127,8 @@ class SWADCallback(Callback):
             self.swad.load_state_dict(state_dict)
 
     def _update_batch_norm(self, trainer: Trainer, module: nn.Module, batches: Iterable) -> None:
-        if self.batch_norm_batches == 0 or isinstance(trainer.train_dataloader, Iterator):
+        loaders = CombinedLoader(trainer.train_dataloader).flattened
+        if self.batch_norm_batches == 0 or any(isinstance(each, Iterator) for each in loaders):
             return
         with trainer.precision_plugin.forward_context(), ExitStack() as restore:
             # Lightning trains with each layer in the mode it was given, so eval mode means frozen.
@@ -155,7 +162,7 @@ class SWADCallback(Callback):
         if not isinstance(checkpoints, ModelCheckpoint) or getattr(trainer, "fast_dev_run", False):
             return
         versions = itertools.chain([None], itertools.count(1))
-        paths = (checkpoints.format_checkpoint_name({}, "swad", version) for version in versions)
+        paths = (checkpoints.format_checkpoint_name({}, "swad", ver=each) for each in versions)
         path = next(path for path in paths if not checkpoints.file_exists(path, trainer))
         # The optimiser's state belongs to other weights, so this is no file to resume from.
         trainer.save_checkpoint(path, weights_only=True)
@@ -170,6 +177,10 @@ def _loss_scale(trainer: Trainer) -> float:
 
 def _training_batches(trainer: Trainer, module: LightningModule) -> Iterator[Any]:
     """The batches as `training_step` gets them."""
-    for batch, _, _ in CombinedLoader(trainer.train_dataloader, "max_size_cycle"):
+    for batch, index, _ in CombinedLoader(trainer.train_dataloader, "max_size_cycle"):
+        if index >= trainer.num_training_batches:
+            return
+        # Lightning has no public call that picks the module's hook or the data module's.
         batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-        yield trainer.strategy.batch_to_device(batch, module.device)
+        if (batch := trainer.strategy.batch_to_device(batch, module.device)) is not None:
+            yield batch

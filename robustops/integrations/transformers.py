@@ -12,12 +12,8 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from robustops.integrations.transformers_batches import (
-    EXAMPLE_KEY,
-    GroupCollator,
-    predicts_next_token,
-    read_labels,
-)
+from robustops.integrations.transformers_batches import EXAMPLE_KEY, GroupCollator, read_labels
+from robustops.integrations.transformers_models import predicts_next_token, router_loss
 from robustops.losses.group_dro import GroupCriterion
 from robustops.ops.cross_entropy import cross_entropy
 from robustops.training.checkpoint import CheckpointError
@@ -54,6 +50,9 @@ class GroupDROTrainer(Trainer):
         ... )  # doctest: +SKIP
     """
 
+    # Each micro-batch returns its share of the step, which Trainer must not divide again.
+    loss_is_scaled_for_ga = True
+
     def __init__(
         self,
         *arguments: Any,
@@ -84,6 +83,7 @@ class GroupDROTrainer(Trainer):
         if (
             self.is_fsdp_enabled
             or self.is_deepspeed_enabled
+            or self.is_distributed_loading_by_transformers
             or self.accelerator.distributed_type in ("MEGATRON_LM", "XLA")
         ):
             raise ValueError(
@@ -94,8 +94,8 @@ class GroupDROTrainer(Trainer):
         self.shift_labels = (
             predicts_next_token(self.model) if shift_labels is None else shift_labels
         )
-        # Trainer does not divide the result of a loss function by the number of micro-batches.
-        self.compute_loss_func = criterion
+        # Trainer would look for them among the model's arguments, which need not hold the labels.
+        self.label_names = self.args.label_names or ["labels"]
         self.data_collator: Any = GroupCollator(self.data_collator, group_column, names)
         self.add_callback(_UndoSkippedSteps(criterion, self.accelerator))
         self._first_state = snapshot(criterion.state_dict())
@@ -149,8 +149,8 @@ class GroupDROTrainer(Trainer):
             target = target.squeeze(1)
         if model.training:
             loss = self.criterion(logits, target, group)
-            if isinstance(outputs.get("aux_loss"), Tensor):
-                loss = loss + self._router_loss(outputs["aux_loss"])
+            if (balance := router_loss(self.model, outputs)) is not None:
+                loss = loss + balance / self.current_gradient_accumulation_steps
         else:
             ignore_index = self.criterion.ignore_index
             loss = cross_entropy(logits, target, ignore_index=ignore_index)
@@ -242,16 +242,11 @@ class GroupDROTrainer(Trainer):
 
     def _model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Given labels, a model would compute its own loss, on a float32 copy of the logits."""
-        withheld = {self.group_column, EXAMPLE_KEY, "labels", "shift_labels"}
+        # With skip_logits, Trainer asks Liger's models for that loss alone.
+        withheld = {self.group_column, EXAMPLE_KEY, "labels", "shift_labels", "skip_logits"}
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             withheld.remove("labels")  # The decoder's input is made from them.
         return {key: value for key, value in batch.items() if key not in withheld}
-
-    def _router_loss(self, aux_loss: Tensor) -> Tensor:
-        """This micro-batch's share of the term that a mixture of experts adds to its own loss."""
-        model: Any = self.model
-        weight = model.config.get_text_config().router_aux_loss_coef
-        return weight * aux_loss.mean() / self.current_gradient_accumulation_steps
 
     def _repeated_examples(self, batch: Mapping[str, Any], target: Tensor) -> Tensor:
         """Marks the examples that Accelerate repeats to fill every rank's last batch."""
@@ -259,7 +254,8 @@ class GroupDROTrainer(Trainer):
         if not state.end_of_dataloader or state.remainder <= 0:
             return target.new_zeros((), dtype=torch.bool)
         if EXAMPLE_KEY in batch:
-            example, size = batch[EXAMPLE_KEY], len(batch[self.group_column])
+            example = batch[EXAMPLE_KEY]
+            size = example[0, -1] + 1
         else:
             size = len(target)
             example = torch.arange(size, device=target.device).view(-1, *[1] * (target.ndim - 1))

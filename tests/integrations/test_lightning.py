@@ -117,19 +117,61 @@ def test_a_step_that_the_loss_scaler_skips_is_not_averaged():
     assert callback.checkpoint_path is None
 
 
-def test_batch_norm_is_estimated_on_the_batches_that_training_sees():
-    class Shifted(Module):
+@pytest.mark.parametrize("owner", ["module", "data module"])
+def test_batch_norm_is_estimated_on_the_batches_that_training_sees(owner):
+    class Shift:
         def on_before_batch_transfer(self, batch, dataloader_idx):
             return batch[0] + 1, batch[1]
 
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch[0] * 2, batch[1]
 
-    module = Shifted(batch_norm=True)
-    fit(module)
+    class ShiftedModule(Shift, Module):
+        pass
+
+    class ShiftedData(Shift, pl.LightningDataModule):
+        train_dataloader = val_dataloader = lambda self: loader()
+
+    if owner == "module":
+        fit(module := ShiftedModule(batch_norm=True))
+    else:
+        module = Module(batch_norm=True)
+        make_trainer(None, SWADCallback(n_tolerance=2)).fit(module, ShiftedData())
     expected = copy.deepcopy(module.net)
     torch.optim.swa_utils.update_bn([(input + 1) * 2 for input, _ in loader()], expected)
     torch.testing.assert_close(module.net.state_dict(), expected.state_dict())
+
+
+def test_batches_that_training_leaves_out_count_for_nothing():
+    module, callback = Module(batch_norm=True), SWADCallback(n_tolerance=2)
+    first, second, *unused = loader()
+    batches = DataLoader([None, first, None, second, *unused], None, collate_fn=lambda batch: batch)
+    make_trainer(None, callback, limit_train_batches=4).fit(module, batches, loader())
+    assert callback.swad.num_updates == len(module.steps) == 12
+    expected = copy.deepcopy(module.net)
+    torch.optim.swa_utils.update_bn([first, second], expected)
+    torch.testing.assert_close(module.net.state_dict(), expected.state_dict())
+
+
+def test_a_one_pass_iterator_among_the_loaders_keeps_the_averaged_statistics():
+    class Named(Module):
+        def training_step(self, batch, index):
+            return super().training_step(batch["only"], index)
+
+    module, callback = Named(batch_norm=True), SWADCallback(n_converge=1)
+    make_trainer(None, callback, max_epochs=1).fit(module, {"only": iter(loader())}, loader())
+    with callback.swad.applied():
+        expected = copy.deepcopy(module.net)
+    assert_same_state(module.net, expected)
+
+
+def test_a_last_checkpoint_that_is_first_written_at_the_end_is_not_averaged(tmp_path):
+    module = Module()
+    trainer = make_trainer(tmp_path, SWADCallback(), max_epochs=4)
+    trainer.callbacks[-1] = ModelCheckpoint(tmp_path, save_last=True, every_n_train_steps=1000)
+    trainer.fit(module, loader(), loader())
+    saved = torch.load(tmp_path / "last.ckpt")["state_dict"]
+    assert torch.equal(saved["net.0.weight"], module.steps[-1][1])
 
 
 def test_batch_norm_in_eval_mode_keeps_its_statistics():

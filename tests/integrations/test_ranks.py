@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from transformers import DataCollatorWithFlattening
 
 from tests.integrations.test_lightning import Module, fit
 from tests.integrations.test_transformers import (
@@ -31,6 +32,9 @@ def run_transformers(folder):
         results[accumulation] = run(trainer)
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     results["metrics"] = [trainer.evaluate(examples(size)) for size in EVALUATION_SIZES]
+    flat = make_trainer(folder, build(), None, settings, data_collator=DataCollatorWithFlattening())
+    rows = [{"input_ids": row["input_ids"]} for row in examples(5)]
+    results["ungrouped"] = flat.evaluate(rows)["eval_loss"]
     return results
 
 
@@ -74,6 +78,11 @@ def test_transformers_without_accumulation_is_not_lagged_and_evaluates_no_repeat
         assert_same_run(results[1], expected)
         for size, metrics in zip(EVALUATION_SIZES, results["metrics"], strict=True):
             assert_has(metrics, expected_metrics(model, examples(size)))
+
+
+def test_transformers_evaluates_no_repeat_in_a_flattened_batch_without_groups(ranks):
+    expected = expected_metrics(build(), examples(5))["eval_loss"]
+    assert [results["ungrouped"] for results in ranks] == pytest.approx([expected] * 2, rel=1e-9)
 
 
 def test_lightning_ends_with_one_average(ranks):

@@ -33,6 +33,12 @@ BART = {
 }
 GPT2 = {"vocab_size": VOCABULARY, "n_embd": 8, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
 GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+ROUTED = {"output_router_logits": True}
+JETMOE = {key: SMALL[key] for key in SMALL.keys() - {"num_attention_heads"}} | {"kv_channels": 4}
+NLLB = {**BART, "num_experts": 2, "attention_dropout": 0.0, "moe_token_dropout": 0.0}
+NLLB |= {f"{half}_layers": 2 for half in ("encoder", "decoder")}
+NLLB |= {f"{half}_sparse_step": 2 for half in ("encoder", "decoder")}
+NLLB |= {f"{half}_layerdrop": 0.0 for half in ("encoder", "decoder")}
 
 
 def build(name="GPT2LMHeadModel", settings=GPT2):
@@ -205,9 +211,11 @@ def test_a_split_step_equals_the_unsplit_step(tmp_path, rows, settings, keywords
     assert_same_run(run(trainer), unsplit_run(build(), examples(11), 8))
 
 
-def test_a_token_is_in_the_group_of_its_label(tmp_path):
+@pytest.mark.parametrize("collator", [pad, DataCollatorWithFlattening()])
+def test_a_token_is_in_the_group_of_its_label(tmp_path, collator):
     rows = [{**row, "group": [token % 3 for token in row["labels"]]} for row in examples(11)]
-    assert_same_run(run(make_trainer(tmp_path, build(), rows)), unsplit_run(build(), rows, 8))
+    trainer = make_trainer(tmp_path, build(), rows, data_collator=collator)
+    assert_same_run(run(trainer), unsplit_run(build(), rows, 8))
 
 
 @pytest.mark.parametrize(
@@ -219,10 +227,9 @@ def test_a_token_is_in_the_group_of_its_label(tmp_path):
         ("BertForSequenceClassification", {**BERT, "num_labels": VOCABULARY}),
         ("BartForConditionalGeneration", BART),
         ("BartForCausalLM", BART),
-        (
-            "MixtralForCausalLM",
-            {**SMALL, "output_router_logits": True, "router_aux_loss_coef": 0.5},
-        ),
+        ("MixtralForCausalLM", {**SMALL, **ROUTED, "router_aux_loss_coef": 0.5}),
+        ("JetMoeForCausalLM", {**JETMOE, **ROUTED, "aux_loss_coef": 0.5}),
+        ("NllbMoeForConditionalGeneration", {**NLLB, **ROUTED, "router_aux_loss_coef": 0.5}),
     ],
 )
 def test_one_group_gives_the_models_own_loss(tmp_path, name, settings):
@@ -258,6 +265,9 @@ def test_prediction_needs_neither_labels_nor_groups(tmp_path):
         assert (output.predictions == full.predictions).all()
         assert "test_worst_group_loss" not in output.metrics
     assert output.metrics["test_loss"] == full.metrics["test_loss"]
+    # For the loss alone, Trainer would tell Liger's models not to make their logits.
+    trainer.args.use_liger_kernel = True
+    trainer.evaluate(examples(2))
     assert seen == {"input_ids"}
 
 
@@ -357,19 +367,34 @@ def test_errors_name_the_cause(tmp_path, change, keywords, error, message):
         make_trainer(tmp_path, build(), rows, **keywords).train()
 
 
+class Plain(torch.nn.Module):
+    def __init__(self, **outputs):
+        super().__init__()
+        self.inner, self.outputs = build(), outputs
+
+    def forward(self, input_ids):
+        return {"logits": self.inner(input_ids).logits, **self.outputs}
+
+
+def test_a_router_loss_needs_its_weight(tmp_path):
+    model = Plain(aux_loss=torch.ones(()))
+    with pytest.raises(ValueError, match=r"returns aux_loss.*router_aux_loss_coef"):
+        make_trainer(tmp_path, model, examples(2), shift_labels=True).train()
+
+
 def test_a_plain_module_must_say_whether_it_shifts(tmp_path):
-    class Plain(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner = build()
-
-        def forward(self, input_ids, labels=None):
-            return {"logits": self.inner(input_ids).logits}
-
     with pytest.raises(ValueError, match="shift_labels=True"):
         make_trainer(tmp_path, Plain(), examples(11))
-    _, losses, _ = run(make_trainer(tmp_path, Plain(), examples(11), shift_labels=True))
-    assert losses == pytest.approx(unsplit_run(build(), examples(11), 8)[1], rel=1e-6)
+    trainer = make_trainer(tmp_path, Plain(), examples(11), shift_labels=True, group_names=NAMES)
+    assert_has(trainer.evaluate(examples(7)), expected_metrics(build(), examples(7)))
+    assert run(trainer)[1] == pytest.approx(unsplit_run(build(), examples(11), 8)[1], rel=1e-6)
+
+
+def test_a_model_that_was_sharded_as_it_was_loaded_is_refused(tmp_path, monkeypatch):
+    model = build()
+    monkeypatch.setattr(type(model), "is_distributed_loading_by_transformers", True)
+    with pytest.raises(ValueError, match="FSDP, DeepSpeed"):
+        make_trainer(tmp_path, model, examples(4))
 
 
 @pytest.mark.parametrize("flag", ["is_fsdp_enabled", "is_deepspeed_enabled"])
