@@ -1,0 +1,241 @@
+"""Every private name of another library that the package uses, and the test of its behaviour."""
+
+import ast
+import ctypes
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.testing import assert_close
+
+import robustops
+from robustops import GroupDROLoss, WeightAverage, cross_entropy
+from robustops.kernels.reference.ids import require
+
+TESTS = Path(__file__).parent
+# In spite of their underscores, these are the documented interface of a named tuple.
+PUBLIC = {"_asdict", "_fields", "_make", "_replace"}
+TESTED_BY = {
+    "test_function_transforms": "_C _are_functorch_transforms_active _current_level _has_storage",
+    "test_tracers_record_the_op_rather_than_its_result": "_is_tracing _len_torch_dispatch_stack",
+    "test_a_fingerprint_tells_apart_views_of_one_address": "_dynamo",
+    "test_values_that_cannot_be_read_are_asserted": "_assert_async",
+    "test_every_batch_norm_and_no_other_layer_is_found": "_BatchNorm",
+    "test_a_modules_own_tables_stay_live": (
+        "_buffers _modules _non_persistent_buffers_set _parameters"
+    ),
+    "test_wrappers_add_nothing_to_a_name": (
+        "_checkpoint_wrapped_module _fsdp_wrapped_module _orig_mod"
+    ),
+    "test_state_goes_through_a_parent_module": "_load_from_state_dict _save_to_state_dict",
+    "test_replicating_asks_the_criterion": "_replicate_for_data_parallel",
+    "test_batch_norm_is_estimated_on_the_batches_that_training_sees": "_on_before_batch_transfer",
+    "test_a_split_step_equals_the_unsplit_step": (
+        "_set_signature_columns_if_needed _signature_columns"
+    ),
+}
+
+
+def foreign_private_names():
+    """Those that the package reads but never defines, and the methods that it overrides."""
+    used, defined, methods, inherited = set(), set(), Counter(), set(dir(nn.Module))
+    for path in Path(robustops.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            match node:
+                case ast.ClassDef(name=name, body=body):
+                    defined.add(name)
+                    methods.update(each.name for each in body if isinstance(each, ast.FunctionDef))
+                case ast.FunctionDef(name=name) | ast.Name(name, ast.Store()):
+                    defined.add(name)
+                case ast.Attribute(attr=name, ctx=ast.Store()):
+                    defined.add(name)
+                case ast.JoinedStr(parts):
+                    defined.update(part.value for part in parts if isinstance(part, ast.Constant))
+                case ast.Attribute(ast.Call(ast.Name("super")), name):
+                    inherited.add(name)
+                case ast.Attribute(attr=name) | ast.Constant(str(name)):
+                    used.add(name)
+                case ast.alias(name) | ast.ImportFrom(str(name)):
+                    used.update(name.split("."))
+    # A method that overrides one of our own is defined at least twice.
+    names = (used - defined) | {name for name in inherited if methods[name] == 1}
+    return {name for name in names if re.fullmatch(r"_[A-Za-z]\w*", name)} - PUBLIC
+
+
+def test_every_private_name_has_a_test():
+    assert foreign_private_names() == set(" ".join(TESTED_BY.values()).split())
+    source = "".join(path.read_text(encoding="utf-8") for path in TESTS.rglob("test_*.py"))
+    assert [test for test in TESTED_BY if f"def {test}(" not in source] == []
+
+
+def batch():
+    return torch.randn(6, 4, requires_grad=True), torch.tensor([0, 1, 2, 3, 1, 1])
+
+
+def layer():
+    module = nn.Linear(2, 2)
+    module.register_buffer("kept", torch.randn(2))
+    module.register_buffer("cache", torch.randn(2), persistent=False)
+    return module
+
+
+def test_the_dlpack_table_has_the_version_and_the_function_that_the_kernels_call():
+    class Table(ctypes.Structure):
+        _fields_ = (("version", ctypes.c_uint32 * 2), ("pointers", ctypes.c_void_p * 5))
+
+    prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(Table), ctypes.py_object, ctypes.c_char_p)
+    read_capsule = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+    table = read_capsule(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api").contents
+    # Before 1.2, a dense tensor could come without strides.
+    assert (1, 2) <= tuple(table.version) < (2, 0)
+    assert table.pointers[4] is not None
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("id_type", [torch.int64, torch.int16, torch.uint8, torch.bool])
+def test_dlpack_describes_views_that_require_grad(dtype, id_type):
+    base = torch.randn(7, 9, 5).to(dtype).requires_grad_()
+    for logits in (base[1:, 1::2, 2:], base[2:3, 3:, 1].T[1:].T, base[3, :, 1].expand(4, 9)):
+        target = torch.randint(2, (1 + len(logits), *logits.shape[2:])).to(id_type)[1:]
+        actual = cross_entropy(logits, target)
+        expected = F.cross_entropy(logits.to(actual.dtype), target.long())
+        assert_close(actual, expected)
+        assert_close(*(torch.autograd.grad(loss, logits) for loss in (actual, expected)))
+
+
+def test_a_write_through_dlpack_does_not_reach_a_lazy_copy():
+    criterion = GroupDROLoss(4)
+    lazy, before = criterion.log_weights._lazy_clone(), criterion.log_weights.clone()
+    logits, target = batch()
+    criterion(logits, target, target)
+    assert torch.equal(lazy, before)
+    assert not torch.equal(criterion.log_weights, before)
+
+
+def test_the_base_of_function_apply_makes_a_whole_node():
+    logits, target = batch()
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x) or x, lambda x: x):
+        loss = cross_entropy(logits, target)
+    assert loss.grad_fn.next_functions[0][0].variable is logits
+    assert any(tensor is logits for tensor in packed)
+    expected = torch.autograd.grad(F.cross_entropy(logits, target), logits)
+    assert_close(torch.autograd.grad(loss, logits), expected)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_the_base_of_function_apply_takes_a_tensor_that_outlived_torch_func():
+    (logits, target), escaped = batch(), []
+    torch.func.grad(lambda x: escaped.append(x * logits) or x.sum())(torch.ones(()))
+    losses = [loss(escaped[0], target) for loss in (cross_entropy, F.cross_entropy)]
+    assert_close(*(torch.autograd.grad(loss, logits, retain_graph=True) for loss in losses))
+
+
+def test_values_that_cannot_be_read_are_asserted():
+    class Opaque(torch.Tensor):
+        pass
+
+    require(torch.tensor([True, True]).as_subclass(Opaque), "the cause")
+    with pytest.raises(RuntimeError, match="the cause"):
+        require(torch.tensor([True, False]).as_subclass(Opaque), "the cause")
+
+
+def test_debug_unwrap_shows_every_id_under_vmap():
+    logits, target = batch()
+    with pytest.raises(IndexError, match="target holds 4"):
+        torch.func.vmap(torch.func.grad(cross_entropy))(logits, target + 1)
+
+
+def test_every_batch_norm_and_no_other_layer_is_found():
+    norms = [nn.BatchNorm1d(2), nn.BatchNorm2d(2), nn.BatchNorm3d(2), nn.SyncBatchNorm(2)]
+    others = [nn.InstanceNorm1d(2, track_running_stats=True), nn.GroupNorm(1, 2), nn.LayerNorm(2)]
+    model = nn.ModuleList(norms + others)
+    robustops.freeze_batch_norm(model)
+    assert [layer for layer in model.train() if layer.training] == others
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.double(),
+        lambda model: model.load_state_dict(nn.Sequential(layer()).state_dict(), assign=True),
+        lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(2, 2))),
+        lambda model: setattr(model[0], "kept", torch.randn(2)),
+        lambda model: model.__setitem__(0, layer()),
+    ],
+    ids=["cast", "assigned", "parameter", "buffer", "module"],
+)
+def test_a_modules_own_tables_stay_live(change):
+    model = nn.Sequential(layer())
+    latest = WeightAverage(model, decay=0.0)
+    latest.update()
+    change(model)
+    for tensor in model.state_dict().values():
+        tensor.add_(1)
+    latest.update()
+    assert_close(latest.state_dict()["means"][0]["tensors"], dict(model.state_dict()))
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:.*(FSDP|FullyShardedDataParallel|NO_SHARD)")
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager"),
+        checkpoint_wrapper,
+        lambda model: FullyShardedDataParallel(
+            model, device_id=torch.device("cpu"), use_orig_params=True
+        ),
+    ],
+    ids=["compile", "checkpoint", "fsdp"],
+)
+def test_wrappers_add_nothing_to_a_name(wrap):
+    model, other = layer(), layer()
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    average = WeightAverage(wrap(model))
+    average.update()
+    average.copy_to(other)
+    assert_close(dict(other.state_dict()), expected)
+
+
+def test_a_checkpoint_of_a_compiled_model_fits_the_plain_one(tmp_path):
+    model, other = layer(), layer()
+    robustops.save_checkpoint(tmp_path / "run.pt", model=torch.compile(model, backend="eager"))
+    robustops.load_checkpoint(tmp_path / "run.pt", model=other)
+    assert_close(other.state_dict(), model.state_dict())
+
+
+def test_state_goes_through_a_parent_module():
+    trained, fresh, larger = (nn.ModuleDict({"loss": GroupDROLoss(size)}) for size in (4, 4, 5))
+    logits, target = batch()
+    trained.loss(logits, target, target)
+    state = trained.state_dict()
+    assert list(state) == ["loss.log_weights", "loss.level"]
+    fresh.load_state_dict(state)
+    assert torch.equal(fresh.loss.group_weights, trained.loss.group_weights)
+    state["loss.other"] = state.pop("loss.level")
+    assert fresh.load_state_dict(state, strict=False) == (["loss.level"], ["loss.other"])
+    with pytest.raises(RuntimeError, match="size mismatch for log_weights"):
+        larger.load_state_dict(state, strict=False)
+
+
+def test_replicating_asks_the_criterion():
+    # Without parameters or buffers, torch copies nothing to the GPUs.
+    assert len(nn.parallel.replicate(robustops.CrossEntropyLoss(), [0, 1])) == 2
+    with pytest.raises(RuntimeError, match="DataParallel would drop the state"):
+        nn.parallel.replicate(nn.Sequential(GroupDROLoss(2)), [0, 1])
