@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from robustops.averaging import matching
 from robustops.averaging.binding import Binding
 from robustops.averaging.mean import Mean, combined, dither, laid_out_like
-from robustops.averaging.model_tensors import ModelTensors, Slot, check_is_module, write
+from robustops.averaging.model_tensors import ModelTensors
+from robustops.averaging.modules import check_is_module
 from robustops.averaging.state import FORMAT_VERSION, check_header, load_means, save_means
-from robustops.ops.shards import is_sharded, local_shard
+from robustops.averaging.writing import Backup, write
+from robustops.ops.shards import local_shard
 
 
 class Averager(ABC):
@@ -62,11 +64,7 @@ class Averager(ABC):
         """Put the average in the model for the length of a block, then restore it exactly."""
         model = ModelTensors(self.model)
         means = self._checked_result(model)
-        slots = [model.slots[name] for name, stored in self._names.items() if stored]
-        originals = [slot.tensor for slot in slots]
-        distinct = {id(tensor): tensor for tensor in originals}
-        with torch.no_grad():
-            backups = [(tensor, local_shard(tensor).clone()) for tensor in distinct.values()]
+        backup = Backup(model.slots[name] for name, stored in self._names.items() if stored)
         was_applied, self._is_applied = self._is_applied, True
         try:
             self._write(means, model)
@@ -74,10 +72,7 @@ class Averager(ABC):
         finally:
             self._is_applied = was_applied
             model.reshard()
-            for tensor, backup in backups:
-                _restore(tensor, backup)
-            for slot, tensor in zip(slots, originals, strict=True):
-                _put_back(slot, tensor)
+            backup.restore()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in host memory, which later updates do not change.
@@ -207,18 +202,3 @@ class Averager(ABC):
         for name, stored in self._names.items():
             if stored:
                 write(model.slots[name].tensor, combined(means, stored))
-
-
-def _restore(tensor: Tensor, backup: Tensor) -> None:
-    # Quantisation observers, for one, resize their buffers in place.
-    if not is_sharded(tensor) and tensor.shape != backup.shape:
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data = tensor.new_empty(backup.shape)
-    write(tensor, backup)
-
-
-def _put_back(slot: Slot, original: Tensor) -> None:
-    """Undo the rebinding of a slot, but not a move or cast of the model."""
-    present = slot.tensor if slot.key in slot.holder else None
-    if present is not None and present is not original:
-        slot.holder[slot.key] = original if slot.is_parameter else original.to(present)

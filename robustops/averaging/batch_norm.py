@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from robustops.averaging.model_tensors import check_is_module, without_parallel_wrapper
+from robustops.averaging.modules import check_is_module, preserved_modes, without_parallel_wrapper
 from robustops.averaging.ranks import is_distributed, summed
 from robustops.kernels.dtypes import total_type
 
@@ -70,24 +70,24 @@ def update_batch_norm(
     # DDP's forward pass would overwrite the statistics with rank 0's, and wait for it.
     model = without_parallel_wrapper(model)
     device = next(model.parameters(), layers[0].running_mean).device
-    modes = {module: module.training for module in model.modules()}
     momenta = {layer: layer.momentum for layer in layers}
     results = {layer: [tensor.clone() for tensor in _statistics(layer)] for layer in layers}
     try:
-        for module in modes:
-            module.training = module in momenta
         for layer in layers:
             layer.momentum = None
             layer.reset_running_stats()
         # A layer's own cumulative mean would soon stop moving in half precision.
         sums = [_take_sums(layer) for layer in layers]
-        for batch in loader:
-            if forward:
-                forward(model, batch)
-            else:
-                _run_batch(model, batch, device)
-            for total, layer in zip(sums, layers, strict=True):
-                total += _take_sums(layer)
+        with preserved_modes(model):
+            for module in model.modules():
+                module.training = module in momenta
+            for batch in loader:
+                if forward:
+                    forward(model, batch)
+                else:
+                    _run_batch(model, batch, device)
+                for total, layer in zip(sums, layers, strict=True):
+                    total += _take_sums(layer)
         totals = torch.cat([total.cpu() for total in sums])
         if synchronize and is_distributed():
             totals = summed(totals, model, process_group)
@@ -97,8 +97,6 @@ def update_batch_norm(
             if count := total[-1]:
                 results[layer] = [*(total[:-1] / count).chunk(2), count]
     finally:
-        for module, mode in modes.items():
-            module.training = mode
         for layer in layers:
             layer.momentum = momenta[layer]
             for tensor, result in zip(_statistics(layer), results[layer], strict=True):

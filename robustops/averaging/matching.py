@@ -57,6 +57,12 @@ def check_covers(
 @torch.no_grad()
 def check_fits(name: str, tensor: Tensor, average: Tensor) -> None:
     """Check that a model's tensor can be exchanged with an average's shard."""
+    # Until it is gathered, such a parameter passes for an ordinary empty tensor.
+    if getattr(tensor, "ds_numel", 0) and not tensor.numel():
+        raise ValueError(
+            f"{name!r} is partitioned by DeepSpeed's ZeRO stage 3 and holds no values here; use "
+            "the averager inside deepspeed.zero.GatheredParameters, or shard with FSDP2"
+        )
     shard = local_shard(tensor)
     check_memory(repr(name), shard)
     if any(_kind(shard)) and shard.dtype not in AVERAGED_TYPES:

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from robustops.averaging.modules import PARALLEL_WRAPPERS, check_is_module
 from robustops.ops.average_plan import AVERAGED_TYPES
-from robustops.ops.shards import local_shard
 
 # Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 _WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 class Slot(NamedTuple):
@@ -104,41 +103,14 @@ class Reader:
         return list(map(getitem, self._holders, self._keys))
 
 
-def check_is_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
-
-
-def write(target: Tensor, source: Tensor) -> None:
-    """Copy into this rank's part of a model's tensor."""
-    with torch.no_grad():
-        target, source = local_shard(target), local_shard(source)
-    if target.numel() == 0:
-        return
-    # A buffer rebound during validation may be an inference tensor.
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        if target.layout == torch.strided and 0 in target.stride():
-            # An expanded buffer has one element to write along each stride of 0.
-            index = tuple(slice(None if stride else 1) for stride in target.stride())
-            target, source = target[index], source[index]
-        target.copy_(source)
-    # An enclosing autocast block would go on using its casts of the old weights.
-    torch.clear_autocast_cache()
-
-
 def listed(names: list[str]) -> str:
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(map(repr, names[:3])) + more
-
-
-def without_parallel_wrapper(model: nn.Module) -> nn.Module:
-    inner = getattr(model, "_orig_mod", model)
-    return inner.module if isinstance(inner, _PARALLEL_WRAPPERS) else model
 
 
 def _named_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     yield prefix, module
     for name, child in module._modules.items():
         if child is not None:
-            is_wrapper = name in _WRAPPED_NAMES or isinstance(module, _PARALLEL_WRAPPERS)
+            is_wrapper = name in _WRAPPED_NAMES or isinstance(module, PARALLEL_WRAPPERS)
             yield from _named_modules(child, prefix if is_wrapper else f"{prefix}{name}.")

@@ -9,8 +9,9 @@ from torch import nn
 
 from robustops.diagnostics.data import Data, as_data
 from robustops.diagnostics.display import axes, progress_bar, table, train_and_test
-from robustops.diagnostics.runs import Train, fit_copy, seeded
+from robustops.diagnostics.runs import Train, fit_copy
 from robustops.diagnostics.scores import Score, error_rate, measure
+from robustops.diagnostics.seeds import seeded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from robustops.diagnostics.display import axes, plain, progress_bar, table
 from robustops.diagnostics.estimates import mean_and_error
-from robustops.diagnostics.runs import borrowed, make_generator
+from robustops.diagnostics.runs import borrowed
+from robustops.diagnostics.seeds import make_generator
 from robustops.diagnostics.weights import LossFunction, flatten, length, loss_at
 
 if TYPE_CHECKING:

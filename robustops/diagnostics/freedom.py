@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from robustops.diagnostics.data import Data, as_dataset, batches, targets_of, with_targets
 from robustops.diagnostics.display import axes, progress_bar
 from robustops.diagnostics.estimates import mean_and_error
-from robustops.diagnostics.runs import Train, borrowed, fit_copy, make_generator, seeded
+from robustops.diagnostics.runs import Train, borrowed, fit_copy
+from robustops.diagnostics.seeds import make_generator, seeded
 from robustops.diagnostics.subspace import trainable_size
 from robustops.training.batches import predict
 from robustops.training.parallel import device_of

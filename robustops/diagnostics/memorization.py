@@ -10,8 +10,9 @@ from torch import nn
 
 from robustops.diagnostics.data import Data, as_data, as_dataset, targets_of, with_targets
 from robustops.diagnostics.display import axes, progress_bar, table, train_and_test
-from robustops.diagnostics.runs import Train, borrowed, fit_copy, make_generator
+from robustops.diagnostics.runs import Train, borrowed, fit_copy
 from robustops.diagnostics.scores import Score, accuracy, measure
+from robustops.diagnostics.seeds import make_generator
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from robustops.diagnostics.display import axes, plain, progress_bar, table
-from robustops.diagnostics.runs import Snapshot, borrowed
+from robustops.diagnostics.runs import back_up, borrowed
 from robustops.diagnostics.weights import LossFunction, assign, flatten, length, loss_at
 
 if TYPE_CHECKING:
@@ -135,12 +135,13 @@ def _read(
 ) -> tuple[list[Tensor], list[list[Tensor]]]:
     """Return each checkpoint's parameters, as a vector, and its buffers."""
     weights, buffers = [], []
-    original = Snapshot(model)
+    original = back_up(model)
     for state in checkpoints:
         model.load_state_dict(state.state_dict() if isinstance(state, nn.Module) else state)
         weights.append(flatten(model.parameters()))
         buffers.append([buffer.clone() for buffer in _saved_buffers(model)])
-        original.restore()  # A later checkpoint may be the model itself, or share its memory.
+        # A later checkpoint may be the model itself, or share its memory.
+        original.restore(only_changed=True)
     return weights, buffers
 
 

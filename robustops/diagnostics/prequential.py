@@ -12,8 +12,9 @@ from torch import nn
 
 from robustops.diagnostics.data import Data, as_dataset, select
 from robustops.diagnostics.display import axes, progress_bar, table
-from robustops.diagnostics.runs import Train, borrowed, fit_copy, make_generator
+from robustops.diagnostics.runs import Train, borrowed, fit_copy
 from robustops.diagnostics.scores import evaluate_alone
+from robustops.diagnostics.seeds import make_generator
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

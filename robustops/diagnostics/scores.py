@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from robustops.diagnostics.data import Data, batches
-from robustops.diagnostics.runs import seeded
+from robustops.diagnostics.seeds import seeded
 from robustops.training import Evaluation, evaluate
 
 Score = Callable[[Any, Any], float]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robustops.diagnostics.fastfood import Fastfood
-from robustops.diagnostics.runs import make_generator
+from robustops.diagnostics.seeds import make_generator
 from robustops.diagnostics.weights import assign, slots, unflatten
 
 Projection = Literal["fastfood", "dense"]

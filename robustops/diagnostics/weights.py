@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustops.averaging.model_tensors import write
-from robustops.diagnostics.runs import seeded
+from robustops.averaging.writing import write
+from robustops.diagnostics.seeds import seeded
 
 LossFunction = Callable[[Any], Tensor | float]
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from robustops.averaging.model_tensors import without_parallel_wrapper
+from robustops.averaging.modules import preserved_modes, without_parallel_wrapper
 from robustops.training import parallel, ranks
 from robustops.training.batches import Batch, Unpack, predict, read_batch, to_device
 from robustops.training.loaders import without_padding
@@ -59,14 +59,12 @@ def evaluate(
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        parallel.reshard(model)
-        for module, training in modes.items():
-            module.training = training
+    with preserved_modes(model):
+        model.eval()
+        try:
+            yield
+        finally:
+            parallel.reshard(model)
 
 
 def _in_step_with_all_ranks(

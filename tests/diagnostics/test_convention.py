@@ -114,6 +114,17 @@ def test_leaves_everything_as_it_was_and_prints_and_plots(tool, model):
     assert result.plot(ax) is ax
 
 
+def test_restores_a_buffer_that_was_resized_or_cleared(model):
+    def loss(model):
+        model[1].running_mean.resize_(2)
+        model[1].running_var = None
+        return model[0].weight.square().sum()
+
+    before = observe(model)
+    diagnostics.flatness(model, loss, [1], samples=1)
+    assert observe(model) == before
+
+
 @every_tool
 def test_restores_the_model_after_an_interruption(tool, model):
     data, calls = blobs(), []

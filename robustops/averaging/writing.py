@@ -1,0 +1,59 @@
+"""Writes into a model's tensors, and undoes it."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from robustops.averaging.model_tensors import Slot
+from robustops.ops.shards import is_sharded, local_shard
+
+
+def write(target: Tensor, source: Tensor) -> None:
+    """Copy into this rank's part of a model's tensor."""
+    with torch.no_grad():
+        target, source = local_shard(target), local_shard(source)
+    if target.numel() == 0:
+        return
+    # A buffer rebound during validation may be an inference tensor.
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if target.layout == torch.strided and 0 in target.stride():
+            # An expanded buffer has one element to write along each stride of 0.
+            index = tuple(slice(None if stride else 1) for stride in target.stride())
+            target, source = target[index], source[index]
+        target.copy_(source)
+    # An enclosing autocast block would go on using its casts of the old weights.
+    torch.clear_autocast_cache()
+
+
+def holds(tensor: Tensor, values: Tensor) -> bool:
+    return tensor.layout == torch.strided and torch.equal(tensor.to(values.device), values)
+
+
+class Backup:
+    """The tensors in some slots, and a copy of this rank's part of each."""
+
+    @torch.no_grad()
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self._originals = [(slot, slot.tensor) for slot in slots]
+        distinct = {id(tensor): tensor for _, tensor in self._originals}
+        self._copies = [(tensor, local_shard(tensor).clone()) for tensor in distinct.values()]
+
+    @torch.no_grad()
+    def restore(self, *, only_changed: bool = False) -> None:
+        """Undo writes, resizing and rebinding, but not a move or cast of the model.
+
+        `only_changed` spares a graph that awaits its backward pass, but waits for the device.
+        """
+        for tensor, copy in self._copies:
+            if only_changed and holds(local_shard(tensor), copy):
+                continue
+            # Quantisation observers, for one, resize their buffers in place.
+            if not is_sharded(tensor) and tensor.shape != copy.shape:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.new_empty(copy.shape)
+            write(tensor, copy)
+        for slot, original in self._originals:
+            if slot.key in slot.holder and (present := slot.tensor) is not original:
+                may_have_moved = present is not None and not slot.is_parameter
+                slot.holder[slot.key] = original.to(present) if may_have_moved else original
