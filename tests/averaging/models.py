@@ -1,7 +1,25 @@
 """Small models, and float64 means of their weights to compare with."""
 
+import pytest
 import torch
 from torch import nn
+
+from robustops.averaging import SWAD, WeightAverage
+
+
+class SteadySWAD(SWAD):
+    """Sees the same loss after every other update, and so gives the mean of them all."""
+
+    def __init__(self, model):
+        super().__init__(model, n_converge=1)
+
+    def update(self):
+        super().update()
+        if self.num_updates % 2:
+            self.observe(1.0)
+
+
+each_averager = pytest.mark.parametrize("kind", [WeightAverage, SteadySWAD])
 
 
 def small_model(dtype=torch.float32, device="cpu"):

@@ -1,5 +1,6 @@
 import math
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing._internal.two_tensor import TwoTensor
 
+from robustops import backend_name
+from robustops.kernels.cpu import native
 from robustops.kernels.dtypes import FLOAT_TYPES
 from robustops.ops.average import average_
 from robustops.ops.average_plan import Fingerprint, Plan
@@ -246,7 +249,9 @@ def launch_each_variant():
     pairs = [(torch.float32, torch.float32), (torch.float32, torch.bfloat16)]
     pairs += [(torch.float64, torch.float64), (torch.int64, torch.int64)]
     averages, values = ([torch.ones(9, dtype=pair[side]) for pair in pairs] for side in (0, 1))
-    average_(averages, values, 0.5)
+    for weight in (0.5, 1.0, 0.0, 1e-3):
+        average_(averages, values, weight)
+    average_([torch.ones(50_000)], [torch.ones(50_000)], 0.1)
     pair = averages[:1], values[:1]
     Plan(*pair).run(*pair, torch.tensor(0.5), 1.0)
 
@@ -254,6 +259,7 @@ def launch_each_variant():
 def test_the_triton_kernel_compiles_to_wide_loads_without_spills():
     pytest.importorskip("triton")
     records = compile_launches(launch_each_variant)
+    # One for each variant and architecture, and none for another weight or size.
     assert len(records) == 10
     for record in records:
         assert record["spilled_bytes"] == 0, record
@@ -261,6 +267,7 @@ def test_the_triton_kernel_compiles_to_wide_loads_without_spills():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.usefixtures("two_threads")
 def test_a_forked_worker_does_not_hang():
     def averaged_in_worker(_):
         torch.set_num_threads(2)
@@ -268,12 +275,24 @@ def test_a_forked_worker_does_not_hang():
         return averages[0][-1].item()
 
     averages, values = [torch.zeros(200_000)], [torch.ones(200_000)]
-    threads = torch.get_num_threads()
-    try:
-        assert averaged_in_worker(None) == 0.5
-    finally:
-        torch.set_num_threads(threads)
+    assert averaged_in_worker(None) == 0.5
     loader = torch.utils.data.DataLoader(
         [0], num_workers=1, collate_fn=averaged_in_worker, multiprocessing_context="fork"
     )
     assert list(loader) == [0.75]
+
+
+def test_a_missing_build_says_how_to_make_one(monkeypatch):
+    monkeypatch.setitem(sys.modules, f"robustops.kernels.cpu._{backend_name()}", None)
+    native._load.cache_clear()
+    with pytest.raises(ImportError, match=r"pip install \."):
+        average_([torch.zeros(1)], [torch.ones(1)], 0.5)
+
+
+@pytest.mark.large
+def test_more_than_two_billion_elements():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    average, value = torch.ones(2, 2**31 + 5, dtype=torch.bfloat16, device=device)
+    value[-1] = 3
+    average_([average], [value], 0.5)
+    assert (average[-1].item(), average[:-1].max().item()) == (2, 1)

@@ -3,9 +3,9 @@ import gc
 import pytest
 import torch
 
-from robustops.averaging import SWAD, WeightAverage
+from robustops.averaging import SWAD
 from robustops.ops.average import average_
-from tests.averaging.models import averaged, holding, mean_of, small_model, step
+from tests.averaging.models import averaged, each_averager, holding, mean_of, small_model, step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -31,16 +31,18 @@ def test_a_cuda_graph_reads_its_weight_from_the_device(is_new_memory):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_update_refuses_to_be_captured():
-    average = WeightAverage(small_model(device="cuda"))
+@each_averager
+def test_update_refuses_to_be_captured(kind):
+    average = kind(small_model(device="cuda"))
     average.update()
     with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         average.update()
 
 
-def test_the_update_runs_on_a_side_stream():
+@each_averager
+def test_the_update_runs_on_a_side_stream(kind):
     model = holding(torch.zeros(1 << 20, device="cuda"))
-    average = WeightAverage(model)
+    average = kind(model)
     average.update()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -104,3 +106,12 @@ def test_tensors_on_a_gpu_that_is_not_current():
     averages = [torch.zeros(3, device=f"cuda:{index}") for index in (1, 0)]
     average_(averages, [average + 1 for average in averages], 0.5)
     assert [average.tolist() for average in averages] == [[0.5] * 3] * 2
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_averager
+def test_a_model_on_a_gpu_that_is_not_current(kind):
+    model = small_model(device="cuda:1")
+    average = kind(model)
+    iterates = [step(model, average) for _ in range(4)]
+    torch.testing.assert_close(averaged(average), mean_of(iterates))

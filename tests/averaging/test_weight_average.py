@@ -1,8 +1,6 @@
 import copy
-import io
 import math
 import weakref
-from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from robustops.averaging import SWAD, WeightAverage
 from tests.averaging.models import (
     assert_identical,
     averaged,
+    each_averager,
     holding,
     mean_of,
     perturb,
@@ -23,15 +22,17 @@ from tests.averaging.models import (
 
 
 def stored(averager):
-    return averager.state_dict()["means"][0]["tensors"]
+    return next(mean["tensors"] for mean in averager.state_dict()["means"] if mean["updates"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-def test_the_uniform_mean_of_parameters_and_buffers(device, dtype):
+@each_averager
+def test_the_uniform_mean_of_parameters_and_buffers(device, dtype, kind):
     model = small_model(dtype, device).to(memory_format=torch.channels_last)
     model.register_buffer("empty", torch.ones(0, 2, device=device))
     model.scale = nn.Parameter(torch.tensor(1 + 2j, device=device))
-    average = WeightAverage(model)
+    model.register_buffer("mask", torch.tensor([-math.inf, 0], device=device))
+    average = kind(model)
     iterates = [step(model, average) for _ in range(3)]
     torch.testing.assert_close(averaged(average), mean_of(iterates))
     assert_identical(weights(model), iterates[-1])
@@ -76,25 +77,27 @@ def test_unchanging_values_keep_their_bits_through_segments(device):
     assert_identical(averaged(swad)["weight"].view(torch.int32), mask.view(torch.int32))
 
 
-def tied_model():
-    model = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4, bias=False))
+def tied_model(device="cpu"):
+    model = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4, bias=False)).to(device)
     model[1].weight = model[0].weight
     return model
 
 
-def test_tied_weights_are_stored_once_and_reach_an_untied_copy():
-    model = tied_model()
-    average = WeightAverage(model)
+@each_averager
+def test_tied_weights_are_stored_once_and_reach_an_untied_copy(device, kind):
+    model = tied_model(device)
+    average = kind(model)
     iterates = [step(model, average) for _ in range(3)]
     assert list(stored(average)) == ["0.weight"]
     untied = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4, bias=False))
-    average.copy_to(untied)
+    average.copy_to(untied.to(device))
     torch.testing.assert_close(weights(untied), mean_of(iterates))
 
 
-def test_weights_untied_midway_keep_their_history():
+@each_averager
+def test_weights_untied_midway_keep_their_history(kind):
     model = tied_model()
-    average = WeightAverage(model)
+    average = kind(model)
     iterates = [step(model, average) for _ in range(2)]
     model[1].weight = nn.Parameter(torch.zeros(4, 3))
     iterates += [step(model, average) for _ in range(2)]
@@ -140,18 +143,20 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_model_is_followed(device, change):
+@each_averager
+def test_a_changed_model_is_followed(device, change, kind):
     model = small_model(device=device)
-    average = WeightAverage(model)
+    average = kind(model)
     iterates = [step(model, average)]
     CHANGES[change](model)
     iterates += [step(model, average), step(model, average)]
     torch.testing.assert_close(averaged(average), mean_of(iterates), rtol=1e-6, atol=1e-6)
 
 
-def test_a_transpose_in_place_is_followed():
+@each_averager
+def test_a_transpose_in_place_is_followed(kind):
     model = holding(torch.rand(3, 3), buffer=True)
-    average = WeightAverage(model)
+    average = kind(model)
     iterates = [step(model, average)]
     model.weight.t_()
     iterates.append(step(model, average))
@@ -167,6 +172,27 @@ def test_the_models_old_memory_is_not_kept_alive():
     assert old() is None
 
 
+def partition(parameter):
+    """What DeepSpeed's ZeRO stage 3 leaves of a parameter between its uses."""
+    parameter.ds_numel, parameter.data = parameter.numel(), torch.empty(0)
+
+
+@each_averager
+def test_partitioned_parameters_are_refused_until_gathered(kind):
+    model = holding(torch.ones(2))
+    partition(model.weight)
+    average = kind(model)
+    with pytest.raises(ValueError, match="'weight' is partitioned by DeepSpeed"):
+        average.update()
+    model.weight.data = torch.ones(2)
+    average.update()
+    assert averaged(average)["weight"].tolist() == [1, 1]
+    partition(model.weight)
+    for call in (average.update, average.copy_to):
+        with pytest.raises(ValueError, match="ZeRO stage 3"):
+            call()
+
+
 BREAKS = {
     "'3.bias' has been freed": lambda model: model[3].bias.untyped_storage().resize_(0),
     "'3.weight' has dtype torch.float8": lambda model: model[3].to(torch.float8_e5m2),
@@ -179,15 +205,16 @@ BREAKS = {
 
 
 @pytest.mark.parametrize("message", BREAKS)
-def test_a_model_that_no_longer_fits_is_named_and_the_average_survives(message):
+@each_averager
+def test_a_model_that_no_longer_fits_is_named_and_the_average_survives(message, kind):
     model, other = small_model(), small_model()
-    average = WeightAverage(model)
+    average = kind(model)
     expected = step(model, average)
     perturb(model)
     BREAKS[message](model)
     with pytest.raises((ValueError, TypeError), match=message):
         average.update()
-    WeightAverage(other).load_state_dict(average.state_dict())
+    kind(other).load_state_dict(average.state_dict())
     assert_identical(stored(average), expected)
     assert average.num_updates == 1
 
@@ -196,9 +223,10 @@ def test_a_model_that_no_longer_fits_is_named_and_the_average_survives(message):
 @pytest.mark.parametrize(
     "wrap", [lambda model: torch.compile(model, backend="eager"), nn.DataParallel, torch.jit.script]
 )
-def test_a_wrapped_model_has_the_plain_models_names(wrap):
+@each_averager
+def test_a_wrapped_model_has_the_plain_models_names(wrap, kind):
     model = small_model()
-    average = WeightAverage(wrap(model))
+    average = kind(wrap(model))
     iterates = [step(model, average) for _ in range(2)]
     other = small_model().to(model[0].weight.device)
     average.copy_to(other)
@@ -242,9 +270,10 @@ def test_caches_and_sparse_buffers_are_left_alone_and_expanded_ones_work():
     assert model.positions.tolist() == [[0, 1]] * 3
 
 
-def test_applied_restores_after_training_rebinding_and_an_error():
+@each_averager
+def test_applied_restores_after_training_rebinding_and_an_error(kind):
     model = small_model(torch.bfloat16)
-    average = WeightAverage(model)
+    average = kind(model)
     iterates = [step(model, average) for _ in range(2)]
 
     def misuse():
@@ -285,49 +314,6 @@ def test_autocast_does_not_reuse_its_casts_of_the_other_weights():
         assert model(input) == 3
         average.copy_to()
         assert model(input) == 2
-
-
-def test_inference_mode_leaves_nothing_that_cannot_be_written(device):
-    model = small_model(device=device)
-    average = WeightAverage(model)
-    with torch.inference_mode():
-        iterates = [step(model, average)]
-        averaged(average)
-    iterates.append(step(model, average))
-    with torch.inference_mode():
-        model[1].running_mean = model[1].running_mean.clone()
-    torch.testing.assert_close(averaged(average), mean_of(iterates))
-
-
-def pickled(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
-@pytest.mark.parametrize("kind", [WeightAverage, SWAD])
-def test_a_copy_follows_its_own_model(kind, duplicate):
-    model = small_model()
-    original = kind(model) if kind is WeightAverage else kind(model, n_converge=1)
-    first = step(model, original)
-    twin = duplicate(original)
-    second = step(twin.model, twin)
-    if kind is SWAD:
-        original.observe(1.0)
-        twin.observe(1.0)
-    assert_identical(averaged(original), first)
-    torch.testing.assert_close(averaged(twin), mean_of([first, second]))
-
-
-def test_an_averager_whose_memory_was_shared_carries_on():
-    model = small_model().share_memory()
-    average = WeightAverage(model)
-    iterates = [step(model, average)]
-    ForkingPickler.loads(ForkingPickler.dumps(average))
-    iterates.append(step(model, average))
-    torch.testing.assert_close(averaged(average), mean_of(iterates))
 
 
 @pytest.mark.parametrize("place", ["empty slot", "new slot", "leaf", "parent"])

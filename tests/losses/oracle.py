@@ -102,13 +102,42 @@ class GroupDRO:
     def __call__(self, sums, counts):
         present, before = counts > 0, self.q
         adjusted = sums / counts.clamp(min=1) + self.bonus
+        if not (present.any() and sums.isfinite().all()):
+            return sums.sum()
         scores = adjusted.detach() - self.reference
         if self.absent == "baseline":
             self.u = 0.9 * self.u + (self.q * scores)[present].sum() / self.q[present].sum()
             self.v = 0.9 * self.v + 1
             scores = torch.where(present, scores, self.u / self.v)
-        if self.normalize:
-            scores = scores / scores[self.trained].abs().sum()
+        scores = torch.where(self.trained, scores, 0)
+        if self.normalize and scores.any():
+            scores = scores / scores.abs().sum()
         q = self.q * (self.step_size * scores).exp()
         self.q = (1 - self.smoothing) * q / q.sum() + self.smoothing * self.start
         return ((before if self.lagged else self.q) * adjusted).sum()
+
+
+class GroupCVaR:
+    """The greedy rule, one group at a time."""
+
+    def __init__(self, group_counts, alpha, adjustment=0.0, lagged=False):
+        self.counts, self.alpha, self.lagged, self.running = group_counts, alpha, lagged, {}
+        counts = torch.tensor(group_counts, dtype=torch.float64)
+        self.bonus = (counts.new_tensor(adjustment) / counts.sqrt()).nan_to_num().tolist()
+
+    @property
+    def q(self):
+        weights, left, total = [0.0] * len(self.counts), 1.0, sum(self.counts)
+        for g in sorted(range(len(weights)), key=lambda g: -self.running.get(g, 0) - self.bonus[g]):
+            weights[g] = min(self.counts[g] / total / self.alpha, left)
+            left -= weights[g]
+        return torch.tensor(weights, dtype=torch.float64)
+
+    def __call__(self, sums, counts):
+        if not (counts.any() and sums.isfinite().all()):
+            return sums.sum()
+        means, before = sums / counts.clamp(min=1), self.q
+        for g in counts.nonzero().flatten().tolist():
+            mean = means[g].item()
+            self.running[g] = 0.9 * self.running[g] + 0.1 * mean if g in self.running else mean
+        return ((before if self.lagged else self.q) * means).sum()

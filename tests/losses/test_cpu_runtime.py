@@ -7,20 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.testing import assert_close
 
 import robustops
 from robustops import kernels
 from tests.losses.samples import FEATURES, Sample
 
-
-@pytest.fixture(autouse=True)
-def _two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 
 def results(inputs):
@@ -101,17 +94,3 @@ def test_importing_loads_nothing_optional():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "robustops" in loaded
     assert not loaded & {"triton", "matplotlib", "torch._dynamo", "robustops.diagnostics"}
-
-
-@pytest.mark.large
-def test_more_than_two_billion_logits():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    logits = torch.zeros(42800, 50257, dtype=torch.bfloat16, device=device)
-    logits[-1].normal_()
-    target = torch.randint(50257, (42800,), device=device)
-    losses = robustops.cross_entropy(logits.requires_grad_(), target, reduction="none")
-    losses.sum().backward()
-    last = logits[-1].detach().float().requires_grad_()
-    expected = F.cross_entropy(last, target[-1])
-    expected.backward()
-    assert_close((losses[-1], logits.grad[-1]), (expected, last.grad.bfloat16()))

@@ -1,13 +1,17 @@
 """Bad input is refused with a message that names the cause."""
 
 import sys
+from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import robustops as ro
 from robustops.kernels.cpu import native
 from robustops.ops.rows import make_rows
+from tests.losses.every_loss import GROUPED, LOSSES, Batch, each
 
 Z, Y = torch.zeros(4, 3), torch.tensor([0, 1, 2, 0])
 
@@ -25,7 +29,6 @@ CALLS = {
     "input must have 1 to": lambda: ro.cross_entropy(Z[:, :0], Y),
     "target must be a tensor": lambda: ro.cross_entropy(Z, Y.tolist()),
     "target is on meta": lambda: ro.cross_entropy(Z, Y.to("meta")),
-    r"target must be .* shape \(4, 1\)": lambda: ro.cross_entropy(Z, Y[:, None]),
     r"target must be .* got torch.float32": lambda: ro.cross_entropy(Z, Y.float()),
     "storage of input has been freed": lambda: ro.cross_entropy(freed(Z), Y),
     "reduction must be": lambda: ro.cross_entropy(Z, Y, reduction="avg"),
@@ -33,8 +36,6 @@ CALLS = {
     "weight must have one value for each": lambda: ro.cross_entropy(Z, Y, torch.ones(4)),
     "sample_weight must have": lambda: ro.cross_entropy(Z, Y, sample_weight=torch.ones(3)),
     "target_margin needs class ids": lambda: ro.cross_entropy(Z, Z, target_margin=Z[0]),
-    "group must hold integer": lambda: ro.group_cross_entropy(Z, Y, Y.float(), 3),
-    "group must have one value per row": lambda: ro.group_cross_entropy(Z, Y, Y[:3], 3),
     "group must be a tensor": lambda: ro.GroupDROLoss(3)(Z, Y, None),
     "mask must have": lambda: ro.group_reduce(Z[:, 0], Y, 3, mask=Z > 0),
     r"num_groups must be in \[1, 16777216\]": lambda: ro.GroupDROLoss(2**40),
@@ -94,20 +95,41 @@ def test_bad_arguments(message):
         CALLS[message]()
 
 
-@pytest.mark.parametrize("stray", [3, -1, 2**32, -(2**40)])
-def test_ids_out_of_range(device, stray):
+def assert_refused(loss, batch, error, message):
+    call = loss.make(batch)
+    with pytest.raises(error, match=message):
+        call(batch)
+    if isinstance(call, torch.nn.Module):
+        assert_close(call.state_dict(), loss.make(batch).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [*product(GROUPED, ["group"]), *product(sorted({*LOSSES} - {"group_reduce"}), ["target"])],
+)
+def test_ids_out_of_range(device, name, labels):
     if ro.backend_name() == "triton":
         pytest.skip("a device-side assertion; see test_gpu.py")
-    bad, criterion = torch.tensor([0, 1, stray, 0]), ro.GroupDROLoss(3)
-    for name, call in (
-        ("target", lambda: ro.cross_entropy(Z, bad)),
-        ("target", lambda: ro.pseudo_labels(bad, Z)),
-        ("group", lambda: criterion(Z, Y, bad)),
-        ("group", lambda: ro.group_reduce(Z, bad, 3)),
-    ):
-        with pytest.raises(IndexError, match=rf"{name} holds {stray}, .* range \[0, 2\]"):
-            call()
-    assert not criterion.level.any()
+    batch = Batch.random(device, (4, 3))
+    for stray in (3, -1, 2**32, -(2**40)):
+        getattr(batch, labels)[2] = stray
+        message = rf"{labels} holds {stray}, .* range \[0, 2\]"
+        assert_refused(LOSSES[name], batch, IndexError, message)
+
+
+@each(GROUPED)
+def test_groups_of_the_wrong_type_or_length(loss):
+    batch = Batch.random("cpu")
+    floats, short = (replace(batch, group=x) for x in (batch.group.float(), batch.group[1:]))
+    assert_refused(loss, floats, TypeError, "group must hold integer")
+    assert_refused(loss, short, ValueError, "group must have one value per row")
+
+
+@each(but=["group_reduce"])
+def test_targets_in_a_column(loss):
+    batch = Batch.random("cpu")
+    column = replace(batch, target=batch.target[:, None])
+    assert_refused(loss, column, ValueError, r"target must be .* shape \(12, 1\)")
 
 
 def test_an_error_in_a_worker_thread_reaches_the_caller():
@@ -117,8 +139,8 @@ def test_an_error_in_a_worker_thread_reaches_the_caller():
         ro.cross_entropy(torch.zeros(200_000, 2), target)
 
 
-def test_a_missing_build_says_how_to_make_one(monkeypatch):
+@each()
+def test_a_missing_build_says_how_to_make_one(loss, monkeypatch):
     monkeypatch.setitem(sys.modules, f"robustops.kernels.cpu._{ro.backend_name()}", None)
     native._load.cache_clear()
-    with pytest.raises(ImportError, match=r"pip install \."):
-        ro.cross_entropy(Z, Y)
+    assert_refused(loss, Batch.random("cpu"), ImportError, r"pip install \.")

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,7 +10,9 @@ import torch
 from torch.testing import assert_close
 
 import robustops as ro
+from tests.losses.every_loss import Batch, each, value_and_gradient
 from tests.losses.samples import Sample
+from tests.losses.test_every_loss import assert_as_oracle
 from tests.losses.test_samples import check_against_oracle
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -62,32 +65,47 @@ def test_many_programs_agree_and_repeat(sample):
     assert_close(first, second, rtol=0, atol=0)
 
 
-@needs_gpu
-@CRITERIA
-@pytest.mark.parametrize("size", [4, 5000])
-def test_graph_replay_on_a_side_stream_without_waiting(make, size):
-    inputs = Sample((4096, 10), "ignored", num_groups=size).build("cuda", torch.float32)
-    captured, eager, stream = make(size), make(size), torch.cuda.Stream()
+def assert_replay_equals_eager(captured, eager, logits):
+    """On a side stream, and without waiting for it."""
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        step(captured, inputs), step(eager, inputs)
+        captured(), eager()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
-            replayed = step(captured, inputs)
+            replayed = captured()
         for _ in range(3):
-            inputs.logits.detach().normal_()
+            logits.detach().normal_()
             graph.replay()
             torch.cuda.set_sync_debug_mode("error")
             try:
-                expected = step(eager, inputs)
+                expected = eager()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             assert_close(replayed, expected, rtol=0, atol=0)
 
 
+@needs_gpu
+@CRITERIA
+@pytest.mark.parametrize("size", [4, 5000])
+def test_graph_replay_with_few_and_many_groups(make, size):
+    inputs = Sample((4096, 10), "ignored", num_groups=size).build("cuda", torch.float32)
+    steps = (partial(step, make(size), inputs) for _ in range(2))
+    assert_replay_equals_eager(*steps, inputs.logits)
+
+
+@needs_gpu
+@each()
+def test_graph_replay_of_every_loss(loss):
+    batch = Batch.random("cuda", (4096, 10))
+    steps = (partial(value_and_gradient, loss.make(batch), batch) for _ in range(2))
+    assert_replay_equals_eager(*steps, batch.logits)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_device_that_is_not_current():
-    check_against_oracle(Sample((64, 10), "ignored").build("cuda:1", torch.float32))
+@each()
+def test_a_device_that_is_not_current(loss):
+    assert_as_oracle(loss, Batch.random("cuda:1"))
 
 
 @needs_gpu

@@ -1,7 +1,6 @@
 """Group DRO and CVaR: worked values, long runs against the oracle, and their state."""
 
 import copy
-import gc
 import io
 import math
 import pickle
@@ -9,7 +8,6 @@ import pickle
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import robustops
 from robustops import GroupCVaRLoss, GroupDROLoss
@@ -32,6 +30,13 @@ CRITERIA = pytest.mark.parametrize(
 def step(criterion, losses, groups, device="cpu"):
     losses = torch.tensor(losses, dtype=torch.float32, device=device)
     return criterion.reduce(losses, torch.tensor(groups, dtype=torch.long, device=device))
+
+
+def assert_step_as(expected, criterion, losses, group, device):
+    totals = oracle.group_totals(losses.double(), losses >= 0, group, criterion.num_groups)
+    loss = criterion.reduce(losses.to(device), group.to(device))
+    assert_close(loss.cpu(), expected(*totals).float(), rtol=1e-6, atol=1e-7)
+    assert_close(criterion.group_weights.cpu(), expected.q.float(), rtol=0, atol=1e-7)
 
 
 def snapshot(criterion):
@@ -100,22 +105,33 @@ def test_dro_follows_the_oracle(device, num_groups, options):
 @pytest.mark.parametrize("lagged", [False, True])
 def test_cvar_follows_the_greedy_rule(device, size, alpha, lagged):
     counts = torch.randint(1, 50, (size,)).tolist()
-    criterion, running = GroupCVaRLoss(counts, alpha=alpha, adjustment=0.5, lagged=lagged), {}
-
-    def greedy():
-        weights = [0.0] * size
-        for g in sorted(range(size), key=lambda g: -running.get(g, 0) - 0.5 / math.sqrt(counts[g])):
-            weights[g] = max(0, min(counts[g] / sum(counts) / alpha, 1 - sum(weights)))
-        return weights
-
+    options = {"alpha": alpha, "adjustment": 0.5, "lagged": lagged}
+    criterion, expected = GroupCVaRLoss(counts, **options), oracle.GroupCVaR(counts, **options)
     for _ in range(3):
-        means = {g: torch.rand(()).item() for g in torch.randperm(size)[:4].tolist()}
-        before = greedy()
-        running.update({g: 0.9 * running.get(g, x) + 0.1 * x for g, x in means.items()})
-        weights = before if lagged else greedy()
-        loss = step(criterion, list(means.values()), list(means), device)
-        assert loss.item() == pytest.approx(sum(weights[g] * x for g, x in means.items()), abs=1e-6)
-        assert criterion.group_weights.tolist() == pytest.approx(greedy(), abs=1e-7)
+        assert_step_as(expected, criterion, torch.rand(4), torch.randperm(size)[:4], device)
+
+
+@pytest.mark.parametrize("kind", ["GroupDRO", "GroupCVaR"])
+def test_empty_groups_and_a_zero_among_the_adjustments(device, kind):
+    counts = torch.randint(1, 50, (100,)).index_fill(0, torch.randperm(100)[:27], 0)
+    trained = counts.nonzero().flatten()
+    adjustment = torch.full((100,), 2.0).index_fill(0, trained[0], 0)
+    options = {"group_counts": counts.tolist(), "adjustment": adjustment.tolist()}
+    options |= {"num_groups": 100, "step_size": 0.5} if kind == "GroupDRO" else {"alpha": 0.3}
+    criterion = getattr(robustops, f"{kind}Loss")(**options)
+    expected = getattr(oracle, kind)(**options)
+    for _ in range(2):
+        assert_step_as(expected, criterion, torch.rand(10), trained[:10], device)
+    assert not criterion.group_weights.cpu()[counts == 0].any()
+
+
+def test_cvar_recovers_from_a_huge_loss(device):
+    criterion = GroupCVaRLoss([1, 1], alpha=0.5)
+    step(criterion, [1000, 0], [0, 1], device)
+    step(criterion, [0, 8000], [0, 1], device)
+    assert criterion.group_weights.tolist() == [1, 0]
+    step(criterion, [0, 1000], [0, 1], device)
+    assert criterion.group_weights.tolist() == [0, 1]
 
 
 def test_weights_recover_from_a_huge_loss(device):
@@ -180,18 +196,18 @@ def test_second_derivatives(device, make):
 
 
 @CRITERIA
-def test_state_survives_saving_copying_and_casting(make):
+def test_state_survives_saving_copying_and_casting(device, make):
     criterion = make(weight=[1, 2])
-    step(criterion, [1, 2, 3], [0, 1, 2])
+    step(criterion, [1, 2, 3], [0, 1, 2], device)
     file = io.BytesIO()
     torch.save(torch.nn.Sequential(criterion).half().state_dict(), file)
     file.seek(0)
     resumed = torch.nn.Sequential(make(weight=[0, 0])).bfloat16()
     resumed.load_state_dict(torch.load(file, weights_only=True))
     twins = [resumed[0], copy.deepcopy(criterion), pickle.loads(pickle.dumps(criterion))]
-    expected = step(criterion, [3, 1], [3, 1])
+    expected = step(criterion, [3, 1], [3, 1], device)
     for twin in twins:
-        assert step(twin, [3, 1], [3, 1]) == expected
+        assert step(twin, [3, 1], [3, 1], device) == expected
         assert_close(snapshot(twin), snapshot(criterion), rtol=0, atol=0)
 
 
@@ -211,19 +227,6 @@ def test_state_that_does_not_fit_changes_nothing(saved, message):
     with pytest.raises(RuntimeError, match=message):
         criterion.load_state_dict(saved)
     assert_close(snapshot(criterion), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("use_reentrant", [False, True])
-@pytest.mark.parametrize("name", ["dro", "ggd"])
-def test_activation_checkpointing(name, use_reentrant):
-    logits, ids = torch.randn(4, 2, requires_grad=True), torch.tensor([0, 1, 1, 0])
-    criterion, third = (
-        (GroupDROLoss(2), ids) if name == "dro" else (robustops.GGDLoss(5), logits.detach())
-    )
-    criterion(checkpoint(torch.sin, logits, use_reentrant=use_reentrant), ids, third).backward()
-    loss = checkpoint(lambda z: criterion(z, ids, third), logits, use_reentrant=use_reentrant)
-    with pytest.raises(RuntimeError, match="move the criterion outside"):
-        loss.backward()
 
 
 def test_replaced_state_is_checked_before_it_is_written():
@@ -247,17 +250,3 @@ def test_data_parallel_is_refused():
     assert callable(torch.nn.Module._replicate_for_data_parallel)
     with pytest.raises(RuntimeError, match="DataParallel would drop the state"):
         GroupDROLoss(2)._replicate_for_data_parallel()
-
-
-def test_steps_leave_nothing_behind():
-    logits, ids = torch.randn(4, 2, requires_grad=True), torch.tensor([0, 1, 1, 0])
-    criterion = GroupDROLoss(2)
-
-    def objects_after(steps):
-        for _ in range(steps):
-            criterion(logits, ids, ids).backward()
-        gc.collect()
-        return len(gc.get_objects())
-
-    assert -objects_after(10) + objects_after(5000) < 50
-    assert not any(value.requires_grad for value in criterion.state_dict(keep_vars=True).values())

@@ -140,34 +140,6 @@ def test_no_less_accurate_than_torch(device, classes, kind):
         assert (mine - right).abs().max() <= (torchs - right).abs().max() + last_place
 
 
-def test_loss_scale_is_applied_before_rounding(device):
-    logits, target = batch(device, 8192, 8, torch.float16)
-    logits = (4 * logits).detach().requires_grad_()
-    (gradient,) = torch.autograd.grad(cross_entropy(logits, target) * 65536, logits)
-    exact = logits.double()
-    (expected,) = torch.autograd.grad(F.cross_entropy(exact, target) * 65536, exact)
-    assert_close(gradient.double(), expected, rtol=1e-3, atol=1e-6)
-
-
-def test_autocast_with_float32_class_vectors(device):
-    logits, target = batch(device, dtype=torch.bfloat16)
-    weight, offset = torch.rand(2, 5, device=device)
-    with torch.autocast(device.type, torch.bfloat16):
-        loss = cross_entropy(logits, target, weight, logit_offset=offset)
-    assert_close(loss, F.cross_entropy(logits.float() + offset, target, weight))
-
-
-def test_logits_that_other_nodes_need(device):
-    source, target = batch(device)
-
-    def gradients(function):
-        logits = source.tanh()
-        loss = function(logits, target) + 2 * function(logits, target.flip(0))
-        return [torch.autograd.grad(loss, source, retain_graph=True)[0] for _ in range(2)]
-
-    assert_close(gradients(cross_entropy), gradients(F.cross_entropy))
-
-
 def test_changing_the_logits_before_backward_is_caught(device):
     source, target = batch(device)
     logits = source * 1

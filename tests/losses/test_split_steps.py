@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import robustops as ro
+from tests.losses.every_loss import Batch, call_criterion
 from tests.processes import run_on_ranks
 
 COUNTS = [9, 4, 1]
@@ -12,6 +13,7 @@ CRITERIA = {
     "weighted": lambda **_: ro.CrossEntropyLoss([1.0, 2, 5], label_smoothing=0.1),
     "summed": lambda **_: ro.LogitAdjustedLoss(COUNTS, reduction="sum"),
     "balanced": lambda **_: ro.PairwiseMarginLoss.balanced(COUNTS),
+    "importance": lambda **_: ro.ImportanceWeightedLoss(COUNTS),
     "ggd": lambda **_: ro.GGDLoss(4, weight=[1.0, 2, 5]),
     "dro": lambda **o: ro.GroupDROLoss(3, step_size=0.5, group_counts=COUNTS, adjustment=1, **o),
     "cvar": lambda **o: ro.GroupCVaRLoss(COUNTS, alpha=0.5, **o),
@@ -21,16 +23,17 @@ TARGET = torch.tensor([-100, -100, 2, 1, 0, -100, 1, 2])
 GROUP = torch.tensor([0, 0, 2, 1, 1, 0, 1, 0])
 
 
+def call(criterion, logits, target, group):
+    return call_criterion(criterion, Batch(logits[0], target, group, logits[1]))
+
+
 def train(criterion, parts, accumulate, device="cpu"):
     """Three steps on the given slices of one batch. Returns the losses, gradients and state."""
     generator = torch.Generator().manual_seed(0)
     target, group, losses, gradients = TARGET.to(device), GROUP.to(device), [], []
 
-    def call(logits, part):
-        labels = {"group": group[part]} if criterion.uses_groups else {}
-        if isinstance(criterion, ro.GGDLoss):
-            labels["bias_logits"] = logits[1, part]
-        loss = criterion(logits[0, part], target[part], **labels)
+    def backward(logits, part):
+        loss = call(criterion, logits[:, part], target[part], group[part])
         loss.backward()
         return loss.detach()
 
@@ -39,9 +42,9 @@ def train(criterion, parts, accumulate, device="cpu"):
         logits = logits.to(device).requires_grad_()
         if accumulate:
             with criterion.accumulate([target[p] for p in parts], [group[p] for p in parts]):
-                losses.append(sum(call(logits, part) for part in parts))
+                losses.append(sum(backward(logits, part) for part in parts))
         else:
-            losses.append(call(logits, *parts))
+            losses.append(backward(logits, *parts))
         gradients.append(logits.grad)
     return torch.stack(losses), torch.stack(gradients), dict(criterion.state_dict())
 
@@ -61,7 +64,10 @@ def train_on_rank(rank):
     single, several = (whole, halves)[rank]
     if rank == 0:
         with torch.no_grad():
-            ro.GroupDROLoss(3).reduce(torch.ones(8), GROUP)
+            for make in CRITERIA.values():
+                criterion = make()
+                call(criterion, torch.randn(2, 8, 3), TARGET, GROUP)
+                assert_close(criterion.state_dict(), make().state_dict(), rtol=0, atol=0)
         ro.GroupDROLoss(3, synchronize=False).reduce(torch.ones(8), GROUP)
     results = {(name, True): train(make(), several, True) for name, make in CRITERIA.items()}
     for name in ("dro", "cvar", "ggd_dro"):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -22,8 +22,9 @@ class EveryLoss(torch.nn.Module):
         self.dro, self.cvar = ro.GroupDROLoss(3, step_size=0.5), ro.GroupCVaRLoss([3, 2, 1])
         self.ggd, self.adjusted = ro.GGDLoss(5), ro.LogitAdjustedLoss(counts, tau=2)
         self.ldam, self.plain = ro.PairwiseMarginLoss.ldam(counts), ro.CrossEntropyLoss(counts)
+        self.importance = ro.ImportanceWeightedLoss([3, 0, 1, 2])
 
-    def forward(self, logits, target, group):
+    def forward(self, logits, target, group, share):
         rows, biased = ro.cross_entropy(logits, target, reduction="none"), logits.sin()
         losses = [
             self.dro(logits, target, group),
@@ -31,6 +32,9 @@ class EveryLoss(torch.nn.Module):
             self.ggd(logits, target, biased),
             *(criterion(logits, target) for criterion in (self.adjusted, self.ldam, self.plain)),
             self.plain(logits, target, reduction="none").sum(),
+            self.importance(logits, target, group + (group > 0)),
+            ro.debiased_cross_entropy(logits, target, biased, curriculum=share),
+            ro.group_reduce(rows, group, 3).sum[2],
             ro.group_cross_entropy(logits, target, group, 3).mean[1],
             ro.debiased_binary_cross_entropy(logits, ro.pseudo_labels(target, biased), biased),
             ro.adjust_logits(logits, self.plain.weight).mean(),
@@ -39,7 +43,8 @@ class EveryLoss(torch.nn.Module):
 
 
 def run(module, inputs):
-    losses = module(inputs.logits, inputs.target, inputs.group)
+    share = 1 / len(inputs.logits)
+    losses = module(inputs.logits, inputs.target, inputs.group, share)
     return losses, torch.autograd.grad(losses.sum(), inputs.logits)
 
 
@@ -63,17 +68,9 @@ def test_inductor_keeps_strides_and_state():
 
 
 def test_sweeps_do_not_recompile():
-    counter, criterion = CompileCounterWithBackend("aot_eager"), ro.GroupDROLoss(3).eval()
-
-    def loss(logits, ids, share):
-        return criterion(logits, ids, ids) + ro.debiased_cross_entropy(
-            logits, ids, -logits, curriculum=share
-        )
-
-    compiled = torch.compile(loss, fullgraph=True, backend=counter)
-    for rows in range(4, 10):
-        arguments = (torch.randn(rows, 6, requires_grad=True), torch.arange(rows) % 3, rows / 10)
-        assert_close(compiled(*arguments), loss(*arguments))
+    """The batch size changes, and with it lambda, while the curriculum takes its own steps."""
+    counter = CompileCounter()
+    assert_compiled_equals_eager("cpu", counter, [Sample((rows, 5)) for rows in range(6, 11)])
     assert counter.frame_count <= 2
 
 
