@@ -127,6 +127,11 @@ def test_steps_leave_nothing_behind(loss, steps):
         gc.collect()
         return len(gc.get_objects())
 
-    assert -objects_after(10) + objects_after(steps) < 50
+    # Hides the objects that exist already, which are slow to walk.
+    gc.freeze()
+    try:
+        assert -objects_after(10) + objects_after(steps) < 50
+    finally:
+        gc.unfreeze()
     held = [value for value in vars(call.criterion).values() if isinstance(value, torch.Tensor)]
     assert not any(tensor.requires_grad for tensor in held)

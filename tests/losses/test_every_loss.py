@@ -162,17 +162,21 @@ def test_autocast_with_float32_class_vectors(device, loss):
 
 
 @pytest.mark.large
-@each()
-def test_more_than_two_billion_logits(loss):
+def test_more_than_two_billion_logits():
+    """One test for all, so that parallel workers do not each hold 13 GB."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     rows, last = 42800, Batch.random(device, (3, 50257), torch.bfloat16)
     last.bias = last.logits.detach()
     logits = F.pad(last.bias, (0, 0, rows - 3, 0))
     target, group = (F.pad(x, (rows - 3, 0), value=-100) for x in (last.target, last.group))
     batch = Batch(logits.detach().requires_grad_(), target, group, logits)
-    results = value_and_gradient(loss.make(batch), batch)
-    actual = [x if x is None or x.ndim == 0 else x[-3:] for x in results]
-    assert_same(actual, value_and_gradient(loss.expected, last.exact()))
+
+    def of_last_rows(loss):
+        results = value_and_gradient(loss.make(batch), batch)
+        return [x if x is None or x.ndim == 0 else x[-3:].clone() for x in results]
+
+    for loss in LOSSES.values():
+        assert_same(of_last_rows(loss), value_and_gradient(loss.expected, last.exact()))
 
 
 @pytest.mark.large

@@ -1,5 +1,7 @@
 """torch.compile and the other tracers see the ops, and agree with eager mode."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 
 import robustops as ro
 from tests.losses.samples import Sample
+from tests.triton_compiler import compile_launches
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +75,21 @@ def test_sweeps_do_not_recompile():
     counter = CompileCounter()
     assert_compiled_equals_eager("cpu", counter, [Sample((rows, 5)) for rows in range(6, 11)])
     assert counter.frame_count <= 2
+
+
+def launch_a_sweep():
+    for rows in (17, 33, 100, 129, 1001, 50_001):
+        inputs = Sample((rows, 10), "bias").build("cpu", torch.float32)
+        criterion = ro.GroupDROLoss(3, step_size=1 / rows)
+        batch = inputs.logits, inputs.target, inputs.group
+        criterion(*batch, **inputs.options, curriculum=1 / rows).backward()
+
+
+def test_sweeps_compile_each_triton_kernel_once():
+    """Triton itself adds a variant for a size of 1, and one for multiples of 16."""
+    pytest.importorskip("triton")
+    variants = Counter((r["kernel"], r["architecture"]) for r in compile_launches(launch_a_sweep))
+    assert set(variants.values()) == {1}
 
 
 def test_compiled_micro_batches():
