@@ -88,8 +88,6 @@ def assert_within_rounding(actual, expected, terms):
     assert_identical(actual[~is_finite], expected[~is_finite])
     largest = sum(term.abs().double() for term in terms).nan_to_num(0, 0)
     bound = 2 * computed * largest + stored.eps * (expected.abs().double() + stored.tiny)
-    # Processors that round to bfloat16 themselves take a subnormal for 0.
-    bound += stored.tiny if actual.dtype == torch.bfloat16 else 0
     assert ((actual - expected).abs() <= bound)[is_finite].all()
 
 
