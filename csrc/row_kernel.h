@@ -304,13 +304,17 @@ class RowKernel : public RowInputs<T, Layout> {
     });
     if (!rows_.scores) return;
     for_each_vector([&](int i) INLINE_LAMBDA {
+      V spread = splat(spread_ * vectors_.total_weight);
+      if (needs_kept_share()) {
+        const V before = load(&target_sum_[i]), after = load(&statistics_[kKept][i]);
+        const V kept = before == T(0) ? splat(T(1)) : after / before;
+        store(&statistics_[kKept][i], kept);
+        spread *= kept;
+      }
       // A row of -inf logits that nothing points at has loss 0, not log 0.
       const V rest = load(&statistics_[kRest][i]);
-      const V empty = rest - negative_magnitude(load(&statistics_[kMass][i])) + spread_;
+      const V empty = rest - negative_magnitude(load(&statistics_[kMass][i])) + spread;
       store(&statistics_[kRest][i], empty == T(0) ? splat(T(1)) : rest);
-      if (!needs_kept_share()) return;
-      const V before = load(&target_sum_[i]), after = load(&statistics_[kKept][i]);
-      store(&statistics_[kKept][i], before == T(0) ? splat(T(1)) : after / before);
     });
   }
 

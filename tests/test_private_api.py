@@ -27,6 +27,9 @@ TESTED_BY = {
     "test_tracers_record_the_op_rather_than_its_result": "_is_tracing _len_torch_dispatch_stack",
     "test_a_fingerprint_tells_apart_views_of_one_address": "_dynamo",
     "test_values_that_cannot_be_read_are_asserted": "_assert_async",
+    "test_another_use_that_autograd_would_miss": "_autograd _top_saved_tensors_default_hooks",
+    "test_a_view_of_a_parameter_is_kept": "_base",
+    "test_a_gradient_penalty": "_is_zerotensor",
     "test_every_batch_norm_and_no_other_layer_is_found": "_BatchNorm",
     "test_a_modules_own_tables_stay_live": (
         "_buffers _modules _non_persistent_buffers_set _parameters"

@@ -158,8 +158,8 @@ class Criterion(nn.Module):
         self._device = device
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # torch.load may have put the tensors on another device.
-        super().__setstate__({**state, "_device": None})
+        # torch.load may have put the tensors on another device. A copy is in no accumulate().
+        super().__setstate__({**state, "_device": None, "_split": None})
 
     def _replicate_for_data_parallel(self) -> Any:
         if self._state:

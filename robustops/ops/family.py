@@ -77,8 +77,9 @@ class Family:
         if needs_dispatcher((upstream, batch.input)):
             upstream = upstream if coefficient is None else upstream * coefficient
             return self.backward_op(*batch, saved, upstream.expand(_upstream_shape(batch)))
-        if upstream.is_neg():
-            upstream = upstream.resolve_neg()
+        # The derivative of sgn, and so the second of abs, is a zero tensor without memory.
+        if upstream.is_neg() or upstream._is_zerotensor():
+            upstream = upstream.clone()
         return kernels.load(self.name, upstream).backward(batch, saved, upstream, coefficient)
 
     def checked_batch(self, fields: tuple[Any, ...]) -> Batch:

@@ -14,7 +14,7 @@ from robustops.kernels.reference.ids import can_read
 from robustops.ops import checks
 from robustops.ops.family import Family
 from robustops.ops.numbers import as_integer, in_id_order, refuse_gradient
-from robustops.ops.overwrite import DisposableRows
+from robustops.ops.overwrite import DisposableRows, can_overwrite
 
 SCHEMA = (
     "Tensor input, Tensor target, Tensor? group, Tensor? weight, Tensor? sample_weight, "
@@ -103,7 +103,8 @@ def make_rows(
         biases = [_check_bias_logits(logits, input) for logits in as_chain(bias_logits)]
     if is_soft and target.requires_grad and (biases or prior is not None):
         target = target.detach()
-    kind = DisposableRows if overwrite_logits and not torch.compiler.is_compiling() else Rows
+    overwrites = overwrite_logits and not torch.compiler.is_compiling() and can_overwrite(input)
+    kind = DisposableRows if overwrites else Rows
     return kind(
         input if len(shape) == 2 else _flatten_positions(input),
         target,

@@ -126,8 +126,9 @@ def _as_array(column: Any, name: str) -> np.ndarray:
     if isinstance(column, Tensor):
         # numpy has no bfloat16.
         column = (column.double() if column.is_floating_point() else column).numpy(force=True)
-    if isinstance(column, list | tuple) and any(isinstance(value, str) for value in column):
-        # Left to itself, numpy would turn a NaN or a number among strings into a string.
+    if np.ma.is_masked(column):
+        raise ValueError(f"{name} has a missing value (masked); fill or drop those rows")
+    if isinstance(column, list | tuple) and any(map(_is_altered_by_numpy, column)):
         array = np.array(column, dtype=object)
     else:
         array = np.asarray(column)
@@ -136,6 +137,11 @@ def _as_array(column: Any, name: str) -> np.ndarray:
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} must hold one value per row, but has the shape {array.shape}")
     return array.reshape(-1)
+
+
+def _is_altered_by_numpy(value: Any) -> bool:
+    """Beside a string, a NaN or a number would become one; a long integer could become a float."""
+    return isinstance(value, str) or (isinstance(value, int) and abs(value) > 2**53)
 
 
 def _checked(values: list[Any], name: str) -> list[Any]:

@@ -115,6 +115,17 @@ def test_a_copy_carries_on_by_itself(loss, duplicate):
     assert_identical(of_twin, train(original, later))
 
 
+@each(CRITERIA)
+def test_a_copy_made_during_a_split_step_is_outside_it(loss):
+    (batch,) = batches = random_batches(1)
+    call = loss.make(batch)
+    with call.criterion.accumulate([batch.target] * 2, [batch.group] * 2):
+        call(batch)
+        twin = copy.deepcopy(call)
+        call(batch)
+    assert_identical(train(twin, batches), train(loss.make(batch), batches))
+
+
 @each(STATEFUL)
 @pytest.mark.parametrize("steps", [500, pytest.param(100_000, marks=pytest.mark.large)])
 def test_steps_leave_nothing_behind(loss, steps):

@@ -129,9 +129,11 @@ def test_a_weight_per_result_on_logits_that_other_nodes_need(device, loss):
 
 
 @DIFFERENTIABLE
-def test_a_gradient_penalty(device, loss):
+@pytest.mark.parametrize("is_squared", [True, False])
+def test_a_gradient_penalty(device, loss, is_squared):
     def penalty_gradient(call, batch):
-        value = call(batch).square().sum()
+        value = call(batch)
+        value = value.square().sum() if is_squared else value.abs().sum()
         (gradient,) = torch.autograd.grad(value, batch.logits, create_graph=True)
         return torch.autograd.grad(gradient.square().sum(), batch.logits)
 

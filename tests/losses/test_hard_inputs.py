@@ -248,3 +248,13 @@ def test_span_heads_with_masked_positions(device):
     expected = (kept * F.cross_entropy(start, answer, **options)).sum() / 3
     assert_close(loss, expected)
     assert_close(*(torch.autograd.grad(x, heads, retain_graph=True) for x in (loss, expected)))
+
+
+def test_smoothing_points_at_nothing_once_the_bias_explains_the_whole_target(device):
+    with device:
+        logits = torch.full((2, 6), -torch.inf, requires_grad=True)
+        target, bias = torch.full((2, 6), 0.1), torch.zeros(2, 6)
+    loss = robustops.debiased_cross_entropy(logits, target, bias, label_smoothing=0.1)
+    loss.backward()
+    assert loss == 0
+    assert not logits.grad.any()

@@ -111,3 +111,39 @@ def test_a_language_model_step_allocates_nothing_of_the_logits_size():
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert logits.grad.data_ptr() == logits.data_ptr()
     assert allocated < 0.01 * logits.nbytes
+
+
+@pytest.mark.parametrize("context", ["checkpoint", "offloading", "compiled model"])
+def test_another_use_that_autograd_would_miss(context):
+    features, target = torch.randn(2, 3, 5), torch.randint(9, (2, 3))
+    weight = torch.randn(5, 9, requires_grad=True)
+
+    def model(weight):
+        logits = features @ weight
+        return logits.transpose(1, 2), logits.logsumexp(2).square().mean()
+
+    def loss(flag):
+        logits, z_loss = (compiled if context == "compiled model" else model)(weight)
+        return ro.cross_entropy(logits, target, overwrite_logits=flag) + z_loss
+
+    compiled = torch.compile(model, backend="aot_eager")
+    run = {
+        "checkpoint": lambda flag: torch.utils.checkpoint.checkpoint(
+            loss, flag, use_reentrant=False
+        ),
+        "offloading": lambda flag: offloaded(loss, flag),
+        "compiled model": loss,
+    }[context]
+    assert_close(*(torch.autograd.grad(run(flag), weight) for flag in (False, True)))
+
+
+def offloaded(function, *arguments):
+    with torch.autograd.graph.save_on_cpu():
+        return function(*arguments)
+
+
+def test_a_view_of_a_parameter_is_kept():
+    table = torch.nn.Parameter(torch.randn(6, 9))
+    before = table.detach().clone()
+    ro.cross_entropy(table[:4], torch.arange(4), overwrite_logits=True).backward()
+    assert torch.equal(table, before)

@@ -83,3 +83,23 @@ def test_dates_keep_their_names_in_any_unit():
     groups = make_groups(day=days)
     assert groups.names == ["day=2020-01-01 00:00:00", "day=2021-05-01 00:00:00"]
     assert groups.encode(day=days.astype("datetime64[s]")).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        [2**63, 2**63 + 1, -1],
+        np.array([2**64 - 2, 2**64 - 1, 0], dtype=np.uint64),
+        np.array([126, 127, -128] * 100, dtype=np.int8),
+        np.array([5, 7, 4] * 3),
+    ],
+)
+def test_integers_keep_their_values_and_order(column):
+    groups = make_groups(column)
+    assert groups.ids[:3].tolist() == [1, 2, 0]
+    assert groups.names == [str(value) for value in sorted(column[:3])]
+
+
+def test_a_masked_value_is_missing():
+    with pytest.raises(ValueError, match="missing value"):
+        make_groups(np.ma.array([1, 2], mask=[False, True]))

@@ -284,7 +284,7 @@ def _measure(
         mass, gap = sharp
         own, kept = zeros, tl.where(before == 0, 1.0, after / before)
         # A row of -inf logits that nothing points at has loss 0, not log 0.
-        rest = tl.where(rest + tl.abs(mass) + smoothing == 0, 1.0, rest)
+        rest = tl.where(rest + tl.abs(mass) + kept * smooth[0] == 0, 1.0, rest)
     else:
         picked = tl.sum(
             _logits(batch, config, tile, tile.labels[:, None], tile.counted[:, None], scale), 1
