@@ -1,6 +1,5 @@
 """Finds a model's parameters and buffers, and finds them again cheaply at every step."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 from operator import attrgetter, getitem, is_
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robustops.averaging.modules import PARALLEL_WRAPPERS, check_is_module
+from robustops.averaging.modules import PARALLEL_WRAPPERS, check_is_module, fsdp_modules
 from robustops.ops.average_plan import AVERAGED_TYPES
 
 # Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
@@ -49,10 +48,7 @@ class ModelTensors:
         check_is_module(model)
         named_modules = list(_named_modules(model, ""))
         modules = [module for _, module in named_modules]
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        self._sharded_modules = [
-            module for module in modules if fsdp and isinstance(module, fsdp.FSDPModule)
-        ]
+        self._sharded_modules = fsdp_modules(model)
         self.reshard()
         self._parents = [module for module in modules if len(module._modules)]
         self._children = [dict(module._modules.items()) for module in self._parents]

@@ -1,7 +1,9 @@
 """What any code that borrows a user's module needs: its type, its wrappers and its modes."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -13,8 +15,18 @@ def check_is_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
 
 
+def uncompiled(model: nn.Module) -> nn.Module:
+    return dict(model.named_children()).get("_orig_mod", model)
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    # Importing FSDP is slow, and no model can use it before it is imported.
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [module for module in model.modules() if fsdp and isinstance(module, fsdp.FSDPModule)]
+
+
 def without_parallel_wrapper(model: nn.Module) -> nn.Module:
-    inner = getattr(model, "_orig_mod", model)
+    inner = uncompiled(model)
     return inner.module if isinstance(inner, PARALLEL_WRAPPERS) else model
 
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
+from robustops.training.tables import aligned
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -14,12 +16,7 @@ def progress_bar(name: str, show: bool, items: Iterable[Any] | None = None) -> "
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    # A newline or a terminal's escape code in a name is shown, not obeyed.
-    lines = [
-        [cell if cell.isprintable() else repr(cell) for cell in row] for row in (header, *rows)
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join([title, *("  ".join(map(str.rjust, line, widths)) for line in lines)])
+    return f"{title}\n{aligned([header, *rows])}"
 
 
 def pyplot() -> Any:

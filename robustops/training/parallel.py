@@ -4,13 +4,13 @@ import atexit
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from robustops.averaging.modules import fsdp_modules, uncompiled
 from robustops.ops.shards import is_sharded
 from robustops.training import ranks
 
@@ -35,7 +35,7 @@ def _no_sync(models: Sequence[nn.Module]) -> Iterator[None]:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside the wrappers of `torch.compile` and DDP."""
-    inner = model.module if isinstance(model, DistributedDataParallel) else _uncompiled(model)
+    inner = model.module if isinstance(model, DistributedDataParallel) else uncompiled(model)
     return model if inner is model else unwrap(inner)
 
 
@@ -47,17 +47,13 @@ def share_buffers(model: nn.Module) -> None:
 
 
 def has_shards(model: nn.Module) -> bool:
-    return any(hasattr(module, "reshard") for module in model.modules()) or any(
-        map(is_sharded, model.parameters())
-    )
+    return bool(fsdp_modules(model)) or any(map(is_sharded, model.parameters()))
 
 
 def reshard(model: nn.Module) -> None:
     """FSDP keeps gathered weights after a forward with no backward, and would use them again."""
-    module: Any
-    for module in model.modules():
-        if hasattr(module, "reshard"):
-            module.reshard()
+    for module in fsdp_modules(model):
+        module.reshard()
 
 
 def is_trainable(model: nn.Module) -> bool:
@@ -107,9 +103,5 @@ def _is_parallel(model: nn.Module) -> bool:
 
 
 def _replica(model: nn.Module) -> DistributedDataParallel | None:
-    model = _uncompiled(model)
+    model = uncompiled(model)
     return model if isinstance(model, DistributedDataParallel) else None
-
-
-def _uncompiled(model: nn.Module) -> nn.Module:
-    return dict(model.named_children()).get("_orig_mod", model)

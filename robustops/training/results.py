@@ -1,11 +1,12 @@
 """The figures of an evaluation, and their printed table."""
 
 import math
-import unicodedata
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
+
+from robustops.training.tables import aligned
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,27 +75,12 @@ class Evaluation:
             if not math.isnan(value)
         ]
         header = (by, "rows", "loss", "accuracy")
-        widths = [max(map(_width, column)) for column in zip(header, *body, *footer, strict=True)]
-        rule = tuple("-" * width for width in widths)
-        lines = [header, rule, *body, *[rule][: len(body)], *footer]
-        return "\n".join(_line(cells, widths) for cells in lines)
+        return aligned([header, None, *body, *[None][: len(body)], *footer])
 
     def __repr__(self) -> str:
         return self.table()
 
 
 def _cells(name: str, count: int, loss: float, accuracy: float) -> tuple[str, ...]:
-    # A newline or a terminal's escape code in a name is shown, not obeyed.
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in name)
     shown = "-" if math.isnan(accuracy) else f"{accuracy:.2%}"
-    return text, f"{count:,}", f"{loss:.4f}" if count else "-", shown
-
-
-def _width(text: str) -> int:
-    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
-    return len(text) + wide - sum(unicodedata.combining(char) > 0 for char in text)
-
-
-def _line(cells: tuple[str, ...], widths: list[int]) -> str:
-    name = cells[0] + " " * (widths[0] - _width(cells[0]))
-    return "  ".join([name, *map(str.rjust, cells[1:], widths[1:])])
+    return name, f"{count:,}", f"{loss:.4f}" if count else "-", shown
