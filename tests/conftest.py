@@ -8,7 +8,9 @@ from hypothesis import settings
 from robustops import kernels
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=25_000)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), max_examples=25_000, derandomize=False
+)
 settings.load_profile("quick")
 
 HAS_GPU = torch.cuda.is_available()
