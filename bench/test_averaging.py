@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from bench.tables import Compare, Contenders, Role, Step
-from robustops.averaging import SWAD, WeightAverage, average_
+from robustops import SWAD, WeightAverage, average_
 
 DECAY = 0.999
 
