@@ -56,7 +56,7 @@ class Rows(NamedTuple):
     def assemble(cls, tensors: Sequence[Any], settings: Sequence[Any]) -> Self:
         return tuple.__new__(cls, (*tensors[:9], tensors[9:], *settings))
 
-    def new_gradient(self, saved: Tensor | None) -> Tensor:
+    def new_gradient(self) -> Tensor:
         return torch.empty_like(self.input)
 
     def is_soft(self) -> bool:

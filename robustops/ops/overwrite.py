@@ -24,16 +24,12 @@ class DisposableRows(Rows):
 
     __slots__ = ()
 
-    def new_gradient(self, saved: Tensor | None) -> Tensor:
+    def new_gradient(self) -> Tensor:
         logits, *others = self.tensors()
-        # Without saved statistics, a softmax is measured again while its row is being written.
-        is_reread = saved is None and not self.is_binary
-        if (
-            is_reread
-            or may_overlap_itself(logits)
-            or any(other is not None and may_overlap(logits, other) for other in others)
+        if may_overlap_itself(logits) or any(
+            other is not None and may_overlap(logits, other) for other in others
         ):
-            return super().new_gradient(saved)
+            return super().new_gradient()
         # Any other backward pass that needs the logits then raises, rather than read a gradient.
         torch.autograd.graph.increment_version(logits)
         return logits.detach()

@@ -69,7 +69,7 @@ def test_ids_changed_between_the_passes_are_never_used_as_an_index():
 
 def test_a_hook_that_unpacks_other_tensors(kernel_device):
     inputs = Sample((300, 40)).build(kernel_device, torch.float32)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x[:2]):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x[:60]):
         loss = inputs.loss("mean")
     with pytest.raises(ValueError, match="saved must be"):
         loss.backward()

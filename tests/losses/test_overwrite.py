@@ -19,6 +19,7 @@ def gradient_of(inputs, **options):
     [
         *(Sample((37, 67), FEATURES[place]) for place in (0, 2, 7, 9, 11)),
         Sample((300, 7), "ignored"),
+        Sample((30, 7), FEATURES[9]),
         Sample((3, 9001), "smoothing"),
         Sample((2, 21, 288), "ignored"),
         *(Sample((3, 67, 11), "ignored", layout) for layout in ("shifted_tokens", "every_other")),
@@ -78,6 +79,8 @@ def test_another_use_of_the_logits_raises(kernel_device, loss_of):
 
 @pytest.mark.parametrize("case", ["expanded", "its own bias", "few classes", "second derivative"])
 def test_logits_that_cannot_be_overwritten_are_kept(kernel_device, case):
+    if case == "few classes" and ro.backend_name() != "triton":
+        pytest.skip("the C++ measures a tile before it writes it")
     leaf = torch.randn(
         4, 2 if case == "few classes" else 9, device=kernel_device, requires_grad=True
     )

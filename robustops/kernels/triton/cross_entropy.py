@@ -67,7 +67,8 @@ def backward(
 ) -> Tensor:
     statistics = 0 if saved is None else rows.statistics()
     guard(saved, "saved", rows.input.device, statistics * math.prod(rows.row_shape()))
-    gradient = rows.new_gradient(saved)
+    # Without statistics, some threads would still be measuring a row while others wrote it.
+    gradient = rows.new_gradient() if statistics or rows.is_binary else torch.empty_like(rows.input)
     plan = _plan(rows, statistics, gradient)
     _launch(
         row_gradient_kernel,
