@@ -24,7 +24,9 @@ TESTS = Path(__file__).parent
 PUBLIC = {"_asdict", "_fields", "_make", "_replace"}
 TESTED_BY = {
     "test_function_transforms": "_C _are_functorch_transforms_active _current_level _has_storage",
-    "test_tracers_record_the_op_rather_than_its_result": "_is_tracing _len_torch_dispatch_stack",
+    "test_tracers_record_the_op_rather_than_its_result": (
+        "_is_tracing _len_torch_dispatch_stack _python_dispatch"
+    ),
     "test_a_fingerprint_tells_apart_views_of_one_address": "_dynamo",
     "test_values_that_cannot_be_read_are_asserted": "_assert_async",
     "test_another_use_that_autograd_would_miss": "_autograd _top_saved_tensors_default_hooks",

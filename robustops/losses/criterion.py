@@ -184,11 +184,13 @@ class Criterion(nn.Module):
             destination[prefix + name] = tensor.detach()
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *arguments: Any) -> None:
-        missing_keys, errors = arguments[2], arguments[4]
+        # First, because it runs the pre-hooks, which may rename keys.
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        missing_keys, unexpected_keys, errors = arguments[2:5]
         own = self._saved_tensors()
         loaded = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
-        others = {key: x for key, x in state_dict.items() if key.removeprefix(prefix) not in own}
-        super()._load_from_state_dict(others, prefix, *arguments)
+        known = {prefix + name for name in own}
+        unexpected_keys[:] = [key for key in unexpected_keys if key not in known]
         missing_keys.extend(prefix + name for name in own if name not in loaded)
         try:
             for name, tensor in loaded.items():

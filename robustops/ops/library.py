@@ -7,6 +7,7 @@ import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _LIBRARY = torch.library.Library("robustops", "FRAGMENT")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -31,7 +32,8 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor | None]) -> bool:
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
             return True
-    return _len_torch_dispatch_stack() > 0 or _is_tracing()
+    # A pre-dispatch mode is not on the stack.
+    return _len_torch_dispatch_stack() > 0 or is_in_torch_dispatch_mode() or _is_tracing()
 
 
 def is_transformed() -> bool:

@@ -250,3 +250,13 @@ def test_data_parallel_is_refused():
     assert callable(torch.nn.Module._replicate_for_data_parallel)
     with pytest.raises(RuntimeError, match="DataParallel would drop the state"):
         GroupDROLoss(2)._replicate_for_data_parallel()
+
+
+def test_a_pre_hook_can_rename_saved_state():
+    trained, fresh = GroupDROLoss(2, step_size=1), GroupDROLoss(2)
+    step(trained, [1, 2], [0, 1])
+    fresh.register_load_state_dict_pre_hook(
+        lambda _, state, *rest: state.update(log_weights=state.pop("old"))
+    )
+    fresh.load_state_dict({"old": trained.log_weights, "level": trained.level})
+    assert torch.equal(fresh.group_weights, trained.group_weights)
