@@ -6,8 +6,7 @@ it. A twelfth of the training images get unbiased colours, and choose the checkp
 A method is ERM, or GGD's scheme (gs or cr) and its biased models: 1x1 (a network that sees single
 pixels), background (one that sees the colour alone), both, or twin (GGD_se).
 
---paper is the setting of the benchmark's authors (arXiv 1910.02806): 7x7 kernels at full
-resolution, for 80 epochs.
+--paper is the setting of the benchmark's authors (arXiv 1910.02806): no strides, and 80 epochs.
 """
 
 import itertools
@@ -35,24 +34,19 @@ from robustops.datasets import biased_mnist
 
 CPU = {
     "rhos": [0.99, 0.995, 0.999],
-    "kernel": 3,
-    "strides": [2, 2, 2, 1],
+    "strides": [2, 2, 2, 2],
     "pixel_stride": 7,
-    "shift": 2,
-    "steps": 2000,
-    "batch_size": 128,
-    "learning_rate": 3e-3,
+    "steps": 600,
+    "batch_size": 256,
+    "learning_rate": 4e-3,
     "l2": 1e-4,
     "linear_decay": True,
-    "validations": 10,
+    "validations": 6,
 }
 PAPER = {
-    "kernel": 7,
     "strides": [1, 1, 1, 1],
     "pixel_stride": 1,
-    "shift": 0,
     "steps": 18800,
-    "batch_size": 256,
     "learning_rate": 1e-3,
     "linear_decay": False,
     "validations": 80,
@@ -96,7 +90,7 @@ def simple_net(kernel: int, strides: Sequence[int] = (1, 1, 1, 1)) -> nn.Module:
 def fit(setting: Setting, method: str, train: Split, validation: Split) -> nn.Module:
     scheme, _, choice = method.partition("-")
     kinds = BIASED[choice] if choice else []
-    model = simple_net(setting.kernel, setting.strides)
+    model = simple_net(7, setting.strides)
     biased = [
         robustops.self_ensemble_twin(model) if kind == "twin" else simple_net(kernel=1)
         for kind in kinds
@@ -109,9 +103,6 @@ def fit(setting: Setting, method: str, train: Split, validation: Split) -> nn.Mo
 
     def unpack(batch: Split) -> robustops.Batch:
         images, digits = batch
-        if model.training:  # MNIST's margins are empty, so rolling an image shifts its digit.
-            shifts = torch.randint(-setting.shift, setting.shift + 1, (2,))
-            images = images.roll(shifts.tolist(), (2, 3))
         views = {
             "1x1": images[..., :: setting.pixel_stride, :: setting.pixel_stride],
             "background": images.amin((2, 3), keepdim=True),  # The digit is white.

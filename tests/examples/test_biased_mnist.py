@@ -3,7 +3,7 @@ from tests.examples.folders import write_idx
 
 def test_debiasing_beats_erm_on_unbiased_colors(run, tmp_path):
     write_idx(tmp_path / "MNIST/raw", training_copies=30, compress=False)
-    options = ("--seeds", 0, "--rhos", 0.9, "--steps", 60, "--batch-size", 32, "--shift", 0)
+    options = ("--seeds", 0, "--rhos", 0.9, "--steps", 60, "--batch-size", 32)
     table = run("biased_mnist", tmp_path, *options, "--methods", "ERM", "gs-both")
     assert table["ERM"]["0.9, in distribution"] > table["ERM"]["0.9, unbiased"]
     assert table["gs-both"]["0.9, unbiased"] > table["ERM"]["0.9, unbiased"]
