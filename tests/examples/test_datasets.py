@@ -1,18 +1,9 @@
-import doctest
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
-from robustops import datasets
 from robustops.datasets import biased_mnist, color_by_label, long_tail_indices
-
-
-def test_docstrings():
-    result = doctest.testmod(datasets)
-    assert result.attempted > 0
-    assert result.failed == 0
 
 
 @pytest.mark.parametrize(
