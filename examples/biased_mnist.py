@@ -16,15 +16,8 @@ from functools import partial
 
 import torch
 from common import Split, Table, in_memory, read_idx, report
-from images import (
-    FromBytes,
-    Setting,
-    make_trainer,
-    measure,
-    read_setting,
-    setting_options,
-    validation_interval,
-)
+from images import FromBytes, make_trainer, validation_interval
+from settings import Setting, measure, read_setting, setting_options
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 from torch.utils.data import RandomSampler

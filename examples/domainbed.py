@@ -17,17 +17,14 @@ import torch
 from common import Table, hold_out, report
 from images import (
     Rows,
-    Setting,
     backbone,
     make_trainer,
-    measure,
     plain_batches,
-    read_setting,
-    setting_options,
     take,
     training_batches,
     validation_interval,
 )
+from settings import Setting, measure, read_setting, setting_options
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 

@@ -1,14 +1,13 @@
-"""What the image recipes share: their settings, image loading, the backbone and the trainer."""
+"""What the image recipes share: image loading, the backbone and the trainer."""
 
-import argparse
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import timm
 import torch
-from common import command_line
 from PIL import Image
+from settings import Setting
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision.datasets.folder import pil_loader
@@ -16,40 +15,8 @@ from torchvision.transforms import v2
 
 import robustops
 
-Setting = argparse.Namespace
 # An array of file names or of pixels, then a tensor of labels, and perhaps one of groups.
 Rows = Sequence[Any]
-
-
-def setting_options(description: str | None, cpu: Mapping[str, Any]) -> argparse.ArgumentParser:
-    """A command line with an option for each value of the CPU-sized setting."""
-    parser = command_line(description, cpu["steps"])
-    parser.add_argument("--paper", action="store_true", help="take the paper's defaults, for a GPU")
-    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
-    for name, value in cpu.items():
-        kind: dict[str, Any] = {"type": type(value)}
-        if isinstance(value, bool):
-            kind = {"action": argparse.BooleanOptionalAction}
-        elif isinstance(value, list):
-            kind = {"type": type(value[0]), "nargs": "+"}
-        if name != "steps":
-            option = f"--{name.replace('_', '-')}"
-            parser.add_argument(option, default=value, help=f"default {value}", **kind)
-    return parser
-
-
-def read_setting(
-    parser: argparse.ArgumentParser, paper: Callable[[Setting], Mapping[str, Any]]
-) -> Setting:
-    """`--paper` replaces the defaults, so an option that is given holds in either setting."""
-    if (given := parser.parse_args()).paper:
-        parser.set_defaults(**paper(given))
-    setting = parser.parse_args()
-    setting.device = torch.device(
-        setting.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    )
-    setting.precision = getattr(torch, setting.precision)
-    return setting
 
 
 def take(rows: Rows, chosen: Tensor) -> Rows:
@@ -131,14 +98,3 @@ def make_trainer(
         precision=setting.precision,
         **options,
     )
-
-
-def autocast(setting: Setting) -> torch.autocast:
-    return torch.autocast(setting.device.type, torch.bfloat16, setting.precision == torch.bfloat16)
-
-
-def measure(
-    setting: Setting, model: nn.Module, batches: Iterable[Any], **options: Any
-) -> robustops.Evaluation:
-    with autocast(setting):
-        return robustops.evaluate(model, batches, **options)

@@ -23,17 +23,14 @@ from common import Table, errors_by_frequency, report
 from images import (
     FromBytes,
     Rows,
-    Setting,
     backbone,
     center_crop,
     make_trainer,
-    measure,
     plain_batches,
-    read_setting,
-    setting_options,
     take,
     training_batches,
 )
+from settings import Setting, measure, read_setting, setting_options
 from torch import nn
 from torchvision.datasets import CIFAR10, CIFAR100, ImageFolder
 from torchvision.models.resnet import BasicBlock

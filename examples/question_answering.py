@@ -22,7 +22,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from common import Table, report
-from images import Setting, read_setting, setting_options
+from settings import Setting, read_setting, setting_options
 from text import Fold, Method, Study, folds, frozen_states, pad
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence

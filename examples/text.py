@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import torch
 from common import best_on_grid
-from images import Setting, autocast, measure
+from settings import Setting, autocast, measure
 from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 from transformers import PreTrainedTokenizerBase

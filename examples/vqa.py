@@ -23,7 +23,7 @@ import numpy as np
 import pandas as pd
 import torch
 from common import Table, report
-from images import Setting, read_setting, setting_options
+from settings import Setting, read_setting, setting_options
 from text import Method, Study, folds
 from torch import Tensor, nn
 

@@ -18,18 +18,15 @@ import torch
 from common import Table, best_on_grid, report
 from images import (
     Rows,
-    Setting,
     backbone,
     center_crop,
     make_trainer,
-    measure,
     plain_batches,
-    read_setting,
-    setting_options,
     take,
     training_batches,
     validation_interval,
 )
+from settings import Setting, measure, read_setting, setting_options
 from torch import nn
 from torchvision.transforms import v2
 
