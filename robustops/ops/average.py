@@ -9,6 +9,7 @@ from torch import Tensor
 from robustops.kernels.dtypes import FLOAT_TYPES
 from robustops.kernels.reference.average import Weight
 from robustops.ops.average_plan import NO_DITHER, Fingerprint, Plan, check_memory, check_pairs
+from robustops.ops.checks import check_tensor
 from robustops.ops.library import needs_dispatcher, register
 from robustops.ops.shards import local_shard, sharding
 
@@ -66,7 +67,7 @@ def _check_lengths(averages: Sequence[Tensor], values: Sequence[Tensor]) -> None
 
 
 def _check_weight_tensor(weight: Tensor) -> None:
-    if weight.numel() != 1 or weight.dtype not in FLOAT_TYPES:
+    if check_tensor(weight, "weight").numel() != 1 or weight.dtype not in FLOAT_TYPES:
         raise ValueError(
             f"weight must be one floating-point number, got a {weight.dtype} tensor of shape "
             f"{tuple(weight.shape)}"

@@ -91,7 +91,7 @@ def check_exact(
 ) -> None:
     """For a tensor that our own code makes, but that a user could have replaced."""
     if (
-        tensor.dtype is not dtype
+        check_tensor(tensor, name).dtype is not dtype
         or tensor.shape != shape
         or tensor.device != device
         or not tensor.is_contiguous()

@@ -11,7 +11,7 @@ from torch.utils.module_tracker import ModuleTracker
 from robustops import kernels
 from robustops.kernels.dtypes import total_type
 from robustops.kernels.reference import group_weights as reference
-from robustops.ops.checks import check_exact, check_num_groups
+from robustops.ops.checks import check_exact, check_num_groups, check_tensor
 from robustops.ops.library import is_transformed, needs_dispatcher, register
 
 Step = Callable[..., tuple[Tensor, Tensor]]
@@ -38,7 +38,7 @@ def _define(name: str, states: tuple[str, str], second_size: int | None, setting
         return getattr(kernels.load("group_weights", totals), name)(totals, *arguments)
 
     def check(totals: Tensor, constants: Tensor, *arguments: Any) -> None:
-        groups = check_num_groups(totals.shape[-1] if totals.ndim else 0)
+        groups = check_num_groups(totals.shape[-1] if check_tensor(totals, "totals").ndim else 0)
         check_exact(totals, "totals", (1, 2, groups), total_type(totals.device), totals.device)
         for tensor, label, shape in (
             (constants, "constants", (3, groups)),

@@ -6,11 +6,11 @@ import torch
 
 
 def read(example, monkeypatch, *arguments):
-    images = example("images")
+    settings = example("settings")
     monkeypatch.setattr(sys, "argv", ["recipe", "data", *arguments])
     cpu = {"steps": 10, "batch_size": 40, "workers": 0, "rates": [0.1], "pretrained": True}
     paper = {"steps": 99, "rates": [0.2, 0.3], "pretrained": False}
-    return images.read_setting(images.setting_options("", cpu), lambda _: paper)
+    return settings.read_setting(settings.setting_options("", cpu), lambda _: paper)
 
 
 @pytest.mark.parametrize(

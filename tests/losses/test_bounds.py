@@ -164,8 +164,10 @@ def test_registered_ops_answer_or_refuse(op, data):
     except (TypeError, ValueError, IndexError) as error:
         message = str(error)
     except RuntimeError as error:
-        # The dispatcher refuses what does not fit the schema.
-        if not re.search("Expected a value of type|Unable to cast", str(error)):
+        # Torch refuses what does not fit the schema, or has no memory, before we see it.
+        if not re.search(
+            "Expected a value of type|Unable to cast|setStorage|meta tensor", str(error)
+        ):
             raise
     # The kernels' last guard is only for tensors that changed after their check.
     assert "changed in place" not in message
