@@ -84,7 +84,7 @@ METHODS: dict[str, Callable[[nn.Module], tuple[Any, dict[str, Any]]]] = {
         {"biased_models": nn.AdaptiveAvgPool1d(CLASSES)},
     ),
     "WeightAverage": lambda model: (F.cross_entropy, {"averager": robustops.WeightAverage(model)}),
-    "SWAD": lambda model: (F.cross_entropy, {"averager": SWAD(model, tolerance_ratio=1e9)}),
+    "SWAD": lambda model: (F.cross_entropy, {"averager": SWAD(model, n_converge=1)}),
 }
 
 
