@@ -52,7 +52,7 @@ from robustops.training import (
     sync_gradients,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SWAD",
