@@ -106,5 +106,9 @@ def rows_per_id(group: Tensor | None, row_shape: Sequence[int]) -> int:
     return 1 if group is None or group.ndim == len(row_shape) else max(row_shape[1], 1)
 
 
+def upstream_shape(batch: Rows | Values) -> tuple[int, ...]:
+    return (batch.num_groups,) if batch.num_groups else batch.row_shape()
+
+
 def empty_like_rows(batch: Rows | Values, dtype: torch.dtype, *leading: int) -> Tensor:
     return batch.input.new_empty((*leading, *batch.row_shape()), dtype=dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from robustops import kernels
-from robustops.kernels.batches import Rows, Values, empty_like_rows
+from robustops.kernels.batches import Rows, Values, empty_like_rows, upstream_shape
 from robustops.kernels.dtypes import compute_type, total_type
 from robustops.ops.checks import check_exact, check_floats
 from robustops.ops.library import is_transformed, needs_dispatcher, register
@@ -76,7 +76,7 @@ class Family:
             return self.reference.backward(batch, saved, upstream, coefficient)
         if needs_dispatcher((upstream, batch.input)):
             upstream = upstream if coefficient is None else upstream * coefficient
-            return self.backward_op(*batch, saved, upstream.expand(_upstream_shape(batch)))
+            return self.backward_op(*batch, saved, upstream.expand(upstream_shape(batch)))
         # The derivative of sgn, and so the second of abs, is a zero tensor without memory.
         if upstream.is_neg() or upstream._is_zerotensor():
             upstream = upstream.clone()
@@ -109,7 +109,7 @@ class Family:
 
     def _checked_backward(self, *arguments: Any) -> tuple[Batch, Tensor | None, Tensor]:
         batch, (saved, upstream) = self.checked_batch(arguments[:-2]), arguments[-2:]
-        device, expected = batch.input.device, _upstream_shape(batch)
+        device, expected = batch.input.device, upstream_shape(batch)
         if saved is not None:
             shape = (batch.statistics(), *batch.row_shape())
             check_exact(saved, "saved", shape, compute_type(batch.input.dtype), device)
@@ -155,10 +155,6 @@ def conform(result: Tensor, like: Tensor) -> Tensor:
     if result.stride() == torch.empty_like(like, device="meta").stride():
         return result
     return torch.empty_like(like, dtype=result.dtype).copy_(result)
-
-
-def _upstream_shape(batch: Batch) -> tuple[int, ...]:
-    return (batch.num_groups,) if batch.num_groups else batch.row_shape()
 
 
 def _any_needs_grad(tensors: tuple[Tensor | None, ...]) -> bool:

@@ -32,9 +32,10 @@ def _define(name: str, states: tuple[str, str], second_size: int | None, setting
     """Register a step. Its second state has `second_size` values, or else one per group."""
 
     def launch(totals: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-        if arguments[4]:
+        _, first, second, _, is_training = arguments[:5]
+        if is_training:
             refuse_recomputation()
-            increment_version(arguments[1:3])
+            increment_version((first, second))
         return getattr(kernels.load("group_weights", totals), name)(totals, *arguments)
 
     def check(totals: Tensor, constants: Tensor, *arguments: Any) -> None:

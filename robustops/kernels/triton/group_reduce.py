@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from robustops.kernels.batches import Rows, Values, empty_like_rows, rows_per_id
+from robustops.kernels.batches import Rows, Values, empty_like_rows, rows_per_id, upstream_shape
 from robustops.kernels.dtypes import compute_type
 from robustops.kernels.reference.group_reduce import row_groups
 from robustops.kernels.triton.launch import divide_up, guard, launch, power_of_two_at_least
@@ -203,8 +203,7 @@ def _guard(batch: Values) -> None:
 
 
 def gradient_source(batch: Rows | Values, upstream: Tensor, coefficient: Tensor | None) -> Source:
-    expected = (batch.num_groups,) if batch.num_groups else batch.row_shape()
-    guard(upstream, "upstream", batch.input.device, expected if upstream.ndim else 1)
+    guard(upstream, "upstream", batch.input.device, upstream_shape(batch) if upstream.ndim else 1)
     if upstream.ndim > 1:
         upstream = upstream.flatten()
     stride = upstream.stride(0) if upstream.ndim else 0
