@@ -30,7 +30,7 @@ class ImportanceWeightedLoss(CrossEntropyLoss):
 
     uses_groups = True
     _constants = ("importance",)
-    _has_empty_group = True
+    _has_empty_group = True  # A criterion pickled without this attribute always checks.
 
     def __init__(self, group_counts: Any, **options: Any) -> None:
         super().__init__(**options)

@@ -93,6 +93,14 @@ def test_changed_state(kernel_device, name, change):
         criterion.reduce(ids.float(), ids)
 
 
+def test_state_of_a_narrower_type(kernel_device):
+    criterion, ids = ro.GroupDROLoss(3), torch.arange(3, device=kernel_device)
+    criterion.reduce(ids.float(), ids)
+    criterion.log_weights = criterion.log_weights.half()
+    with pytest.raises(ValueError, match="was it replaced"):
+        criterion.reduce(ids.float(), ids)
+
+
 def _valid_calls():
     """The arguments of each registered op."""
     inputs = Sample((6, 5, 3), FEATURES[7]).build("cpu", torch.float32)

@@ -356,9 +356,17 @@ def _step(
     *settings: bool | float,
 ) -> tuple[Tensor, Tensor]:
     size, device = totals.shape[2], totals.device
-    guard(constants, "constants", device, 3 * size)
-    guard(first_state, "the criterion's state", device, size)
-    guard(second_state, "the criterion's state", device, 2 if kernel is _dro_kernel else size)
+    for operand, name, values in (
+        (constants, "constants", 3 * size),
+        (first_state, "the criterion's state", size),
+        (second_state, "the criterion's state", 2 if kernel is _dro_kernel else size),
+    ):
+        guard(operand, name, device, values)
+        # Triton would compile for any type, and round the state to it at each step.
+        if operand.dtype != totals.dtype:
+            raise ValueError(
+                f"{name} must be {totals.dtype}, not {operand.dtype}; was it replaced?"
+            )
     loss, coefficient = totals.new_empty((), dtype=dtype), totals.new_empty(size)
     tensors = (constants, first_state, second_state, totals.new_empty(3 * size), loss, coefficient)
     _launch(kernel, totals, *tensors, *settings, **ASSERTIONS)
