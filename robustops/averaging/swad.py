@@ -13,6 +13,7 @@ from robustops.averaging.averager import Averager
 from robustops.averaging.mean import Mean, laid_out_like
 from robustops.averaging.ranks import is_distributed, summed
 from robustops.averaging.valley import Valley
+from robustops.ops.process_groups import ProcessGroupAttribute
 
 
 class Window(NamedTuple):
@@ -65,6 +66,7 @@ class SWAD(Averager):
     """
 
     _KIND = "SWAD"
+    process_group = ProcessGroupAttribute()
 
     def __init__(
         self,
@@ -82,8 +84,13 @@ class SWAD(Averager):
         self._valley = Valley(n_converge, n_tolerance, tolerance_ratio, restart)
         self._first_update = 0
         self._closed_device = torch.device("cpu") if offload else None
-        self._process_group = process_group
+        self.process_group = process_group
         self._synchronize = synchronize
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles from 0.2.0 hold the group, always None, under a private name.
+        self.process_group = state.pop("_process_group", None)
+        vars(self).update(state)
 
     @property
     def should_stop(self) -> bool:
@@ -117,7 +124,7 @@ class SWAD(Averager):
             return
         if self._synchronize and is_distributed():
             own = torch.tensor([loss, 1], dtype=torch.float64, device="cpu")
-            total, ranks = summed(own, self.model, self._process_group).tolist()
+            total, ranks = summed(own, self.model, self.process_group).tolist()
             loss = total / ranks
         if self._closed_device:
             tensors = {
