@@ -1,12 +1,15 @@
 """Writes into a model's tensors, and undoes it."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from robustops.averaging.model_tensors import Slot
 from robustops.ops.shards import is_sharded, local_shard
+
+if TYPE_CHECKING:
+    from robustops.averaging.model_tensors import Slot
 
 
 def write(target: Tensor, source: Tensor) -> None:
@@ -30,11 +33,24 @@ def holds(tensor: Tensor, values: Tensor) -> bool:
     return tensor.layout == torch.strided and torch.equal(tensor.to(values.device), values)
 
 
+class Bits:
+    """The exact values of some parameters, to undo the rounding of a change and its reverse."""
+
+    @torch.no_grad()
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._copies = {tensor: local_shard(tensor).clone() for tensor in set(tensors)}
+
+    def restore(self) -> None:
+        for tensor, copy in self._copies.items():
+            # Through `data`, which spares a graph that saved these very values.
+            write(tensor.data, copy)
+
+
 class Backup:
     """The tensors in some slots, and a copy of this rank's part of each."""
 
     @torch.no_grad()
-    def __init__(self, slots: Iterable[Slot]) -> None:
+    def __init__(self, slots: Iterable["Slot"]) -> None:
         self._originals = [(slot, slot.tensor) for slot in slots]
         distinct = {id(tensor): tensor for _, tensor in self._originals}
         self._copies = [(tensor, local_shard(tensor).clone()) for tensor in distinct.values()]

@@ -27,6 +27,26 @@ def small_model(dtype=torch.float32, device="cpu"):
     return nn.Sequential(*layers).to(device, dtype)
 
 
+class Merging(nn.Linear):
+    """Folds a low-rank adapter into its frozen weight for evaluation, as loralib's layers do."""
+
+    def __init__(self, size=8):
+        super().__init__(size, size, bias=False)
+        self.weight.requires_grad_(False)
+        self.down, self.up = nn.Parameter(torch.randn(2, size)), nn.Parameter(torch.randn(size, 2))
+        self.is_merged = False
+
+    def train(self, mode=True):
+        if mode == self.is_merged:
+            self.weight.data += (-1 if mode else 1) * (self.up @ self.down).detach()
+            self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, input):
+        output = super().forward(input)
+        return output if self.is_merged else output + input @ (self.up @ self.down).T
+
+
 def holding(value, *, buffer=False):
     """A module whose one tensor is `weight`."""
     module = nn.Module()
