@@ -5,7 +5,7 @@ set(INSTRUCTION_SETS portable CACHE STRING "Any of portable, avx2 and avx512")
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 # A second OpenMP runtime beside torch's own aborts the process on macOS.
 if(NOT APPLE)
