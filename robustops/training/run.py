@@ -2,44 +2,27 @@
 
 import itertools
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from robustops.averaging import SWAD, update_batch_norm
-from robustops.training import parallel, ranks
+from robustops.training import parallel
 from robustops.training.batches import predict, read_batch
-from robustops.training.checkpoint import load_checkpoint, replace_part, save_checkpoint
 from robustops.training.checks import check_run
-from robustops.training.configuration import Configuration
 from robustops.training.evaluation import evaluate
 from robustops.training.groups import as_names
 from robustops.training.history import FIGURES, History, Validation
 from robustops.training.reporting import Reporter
+from robustops.training.resuming import RunFile
 from robustops.training.selection import Selection
 from robustops.training.stream import StepStream
 
 if TYPE_CHECKING:
     from robustops.training.trainer import Trainer
-
-
-class LastWeights:
-    """The weights to resume from, once a checkpoint's model is the run's result; else None."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self.are_in_file = model, False
-
-    def state_dict(self) -> None:
-        return None
-
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self.are_in_file = state is not None
-        if state is not None:
-            self._model.load_state_dict(state)
 
 
 class Run:
@@ -73,10 +56,15 @@ class Run:
         selected = self._model if trainer.averager is None else None
         self._selection = Selection(selected, trainer.select_by, trainer.patience)
         self._swad = trainer.averager if isinstance(trainer.averager, SWAD) else None
-        if trainer.checkpoint is not None:
-            self._configuration = Configuration(trainer, train_loader, val_loader)
-        self._last_weights = LastWeights(self._model)
-        self._saved_at: tuple[int, int] | None = None
+        self._file = RunFile(
+            trainer,
+            train_loader,
+            val_loader,
+            stream=self.stream,
+            selection=self._selection,
+            history=self.history,
+            reporter=self.reporter,
+        )
 
     def __enter__(self) -> Self:
         trainer = self._trainer
@@ -84,18 +72,25 @@ class Run:
             model.train(parallel.is_trainable(model))
         if isinstance(trainer.objective.criterion, nn.Module):
             trainer.objective.criterion.train()
-        self._resume()
-        if self._swad and self._swad.should_stop and not self._saved_at:
-            raise ValueError("this SWAD has already ended a run; build a new one to train further")
-        total = min(self._steps, self.stream.steps_per_epoch * self._epochs)
-        self.reporter.open(None if total == math.inf else int(total), trainer.progress)
-        if self._saved_at:
-            self.reporter.say(f"Resumed from {trainer.checkpoint} at step {self.history.steps}.")
+        with ExitStack() as stack:
+            stack.enter_context(self._file.held())
+            resumed = self._file.resume(self.should_stop)
+            if self._swad and self._swad.should_stop and not resumed:
+                raise ValueError(
+                    "this SWAD has already ended a run; build a new one to train further"
+                )
+            total = min(self._steps, self.stream.steps_per_epoch * self._epochs)
+            self.reporter.open(None if total == math.inf else int(total), trainer.progress)
+            stack.callback(self.reporter.close)
+            if resumed:
+                step = self.history.steps
+                self.reporter.say(f"Resumed from {trainer.checkpoint} at step {step}.")
+            self._opened = stack.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._trainer.epochs_begun = self.stream.epochs_begun
-        self.reporter.close()
+        self._opened.close()
 
     def is_due(self, every: int | None) -> bool:
         return every is not None and self.history.steps % every == 0
@@ -139,11 +134,7 @@ class Run:
         self.reporter.validation(result)
 
     def save(self) -> None:
-        now = (self.history.steps, self.history.epochs)
-        if self._trainer.checkpoint is not None and now != self._saved_at:
-            self.reporter.deliver()
-            save_checkpoint(self._trainer.checkpoint, **self._parts())
-            self._saved_at, self._last_weights.are_in_file = now, False
+        self._file.save()
 
     def finish(self) -> History:
         """Leave the run's result in the model, and in the checkpoint."""
@@ -170,9 +161,7 @@ class Run:
         else:
             history.weights, origin = "last", ""
         parallel.share_buffers(self._trainer.models[0])
-        path = self._trainer.checkpoint
-        if path is not None and history.weights != "last" and not self._last_weights.are_in_file:
-            replace_part(path, "model", self._model, keep_as="last_weights")
+        self._file.store_result()
         self.reporter.say(f"The model holds the {history.weights} weights{origin}.")
         return history
 
@@ -196,45 +185,3 @@ class Run:
         for skipped in history.skipped_steps:
             step += skipped <= step
         return step
-
-    def _resume(self) -> None:
-        trainer = self._trainer
-        if trainer.checkpoint is None:
-            return
-        path = Path(trainer.checkpoint)
-        with ranks.failing_together():
-            (folder := path.resolve().parent).mkdir(parents=True, exist_ok=True)
-            if ranks.rank() == 0 and not path.exists():  # fail now, not an epoch from now
-                tempfile.TemporaryFile(dir=folder).close()
-        if not any(ranks.from_all_ranks(path.exists())):
-            return
-        load_checkpoint(path, **self._parts())
-        if ranks.world_size() > 2 and not self.should_stop():
-            # DDP regroups its buckets after one backward pass, which changes the order of a sum
-            # over three or more ranks. The run that saved had taken that pass.
-            trainer.backward(list(itertools.islice(self.stream.next_epoch_batches(), 1)))
-            load_checkpoint(path, **self._parts())
-        self._saved_at = (self.history.steps, self.history.epochs)
-
-    def _parts(self) -> dict[str, Any]:
-        """What a checkpoint holds. A part that is absent is None, and must be so on resuming.
-
-        These keys, and the parts' class names and states, are the format in docs/training.md.
-        """
-        trainer = self._trainer
-        criterion = trainer.objective.criterion
-        return {
-            "configuration": self._configuration,
-            "model": self._model,
-            "last_weights": self._last_weights,  # after the model, which it overwrites
-            "biased_models": nn.ModuleList(map(parallel.unwrap, trainer.models[1:])),
-            "optimizer": trainer.optimizer,
-            "scheduler": trainer.scheduler,
-            "scaler": trainer.scaler,
-            "criterion": criterion if isinstance(criterion, nn.Module) else None,
-            "averager": trainer.averager,
-            "data": self.stream,
-            "selection": self._selection,
-            "history": self.history,
-            "reporter": self.reporter,
-        }

@@ -77,7 +77,7 @@ def test_version_1_opens_whole(path, monkeypatch):
         load_checkpoint(path, **parts)
         save_checkpoint(path.with_name("again.pt"), **parts)
 
-    monkeypatch.setattr("robustops.training.run.load_checkpoint", load_and_save_again)
+    monkeypatch.setattr("robustops.training.resuming.load_checkpoint", load_and_save_again)
     train(path, SAVED_STEPS)
     again = torch.load(path.with_name("again.pt"), weights_only=True)
     # The run had finished, so what it resumed from is not the model of its file.

@@ -1,0 +1,119 @@
+"""The file that a run saves to and resumes from."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from robustops.training import parallel, ranks
+from robustops.training.checkpoint import load_checkpoint, replace_part, save_checkpoint
+from robustops.training.configuration import Configuration
+from robustops.training.history import History
+from robustops.training.reporting import Reporter
+from robustops.training.selection import Selection
+from robustops.training.stream import StepStream
+
+if TYPE_CHECKING:
+    from robustops.training.trainer import Trainer
+
+
+class LastWeights:
+    """The weights to resume from, once a checkpoint's model is the run's result; else None."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self.are_in_file = model, False
+
+    def state_dict(self) -> None:
+        return None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        self.are_in_file = state is not None
+        if state is not None:
+            self._model.load_state_dict(state)
+
+
+class RunFile:
+    """A run's checkpoint. Each method does nothing if the trainer has none."""
+
+    def __init__(
+        self,
+        trainer: "Trainer",
+        train_loader: Iterable[Any],
+        val_loader: Iterable[Any] | None,
+        *,
+        stream: StepStream,
+        selection: Selection,
+        history: History,
+        reporter: Reporter,
+    ) -> None:
+        self._trainer, self._model = trainer, parallel.unwrap(trainer.models[0])
+        self._stream, self._selection = stream, selection
+        self._history, self._reporter = history, reporter
+        self._path = None if trainer.checkpoint is None else Path(trainer.checkpoint)
+        if self._path is not None:
+            self._configuration = Configuration(trainer, train_loader, val_loader)
+        self._last_weights = LastWeights(self._model)
+        self._saved_at: tuple[int, int] | None = None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Claims the file for this run. The other methods are called inside."""
+        if (path := self._path) is not None:
+            with ranks.failing_together():
+                (folder := path.resolve().parent).mkdir(parents=True, exist_ok=True)
+                if ranks.rank() == 0 and not path.exists():  # fail now, not an epoch from now
+                    tempfile.TemporaryFile(dir=folder).close()
+        yield
+
+    def resume(self, is_over: Callable[[], bool]) -> bool:
+        """Restore the run if the file exists, and say whether it does."""
+        if self._path is None or not any(ranks.from_all_ranks(self._path.exists())):
+            return False
+        load_checkpoint(self._path, **self._parts())
+        if ranks.world_size() > 2 and not is_over():
+            # DDP regroups its buckets after one backward pass, which changes the order of a sum
+            # over three or more ranks. The run that saved had taken that pass.
+            self._trainer.backward(list(itertools.islice(self._stream.next_epoch_batches(), 1)))
+            load_checkpoint(self._path, **self._parts())
+        self._saved_at = (self._history.steps, self._history.epochs)
+        return True
+
+    def save(self) -> None:
+        now = (self._history.steps, self._history.epochs)
+        if self._path is not None and now != self._saved_at:
+            self._reporter.deliver()
+            save_checkpoint(self._path, **self._parts())
+            self._saved_at, self._last_weights.are_in_file = now, False
+
+    def store_result(self) -> None:
+        """Make the model, which now holds the run's result, the file's model."""
+        is_new = self._history.weights != "last" and not self._last_weights.are_in_file
+        if self._path is not None and is_new:
+            replace_part(self._path, "model", self._model, keep_as="last_weights")
+
+    def _parts(self) -> dict[str, Any]:
+        """What a checkpoint holds. A part that is absent is None, and must be so on resuming.
+
+        These keys, and the parts' class names and states, are the format in docs/checkpoints.md.
+        """
+        trainer = self._trainer
+        criterion = trainer.objective.criterion
+        return {
+            "configuration": self._configuration,
+            "model": self._model,
+            "last_weights": self._last_weights,  # after the model, which it overwrites
+            "biased_models": nn.ModuleList(map(parallel.unwrap, trainer.models[1:])),
+            "optimizer": trainer.optimizer,
+            "scheduler": trainer.scheduler,
+            "scaler": trainer.scaler,
+            "criterion": criterion if isinstance(criterion, nn.Module) else None,
+            "averager": trainer.averager,
+            "data": self._stream,
+            "selection": self._selection,
+            "history": self._history,
+            "reporter": self._reporter,
+        }
