@@ -79,6 +79,7 @@ class Study:
     setting: Setting
     batch: Callable[[Tensor], robustops.Batch]  # From row numbers; its input holds keywords.
     select_by: Any = "accuracy"
+    loss: Any = None  # How `evaluate` scores; classification by default.
 
     def tune(
         self, method: Method, seed: int, train: Tensor, validation: Tensor, **grid: Sequence[float]
@@ -124,6 +125,7 @@ class Study:
             device=self.setting.device,
             precision=self.setting.precision,
             max_grad_norm=1.0,
+            val_loss=self.loss,
             progress=self.setting.paper,
             **({} if validation is None else selection),
         )
@@ -132,7 +134,8 @@ class Study:
         return model
 
     def evaluate(self, model: nn.Module, rows: Tensor) -> robustops.Evaluation:
-        return measure(self.setting, model, rows.split(self.setting.batch_size), unpack=self.batch)
+        batches = rows.split(self.setting.batch_size)
+        return measure(self.setting, model, batches, unpack=self.batch, loss=self.loss)
 
     @torch.no_grad()
     def predict(self, model: nn.Module, rows: Tensor) -> Tensor:

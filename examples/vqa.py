@@ -175,7 +175,7 @@ def compare(rows: pd.DataFrame, regions: dict[int, Tensor], setting: Setting, se
         Method("GGD_gs", with_question_only, supervised),
         Method("GGD_cr", with_question_only, curriculum),
     ]
-    study, table = Study(setting, questions.batch), {}
+    study, table = Study(setting, questions.batch, loss="vqa"), {}
     for method in methods:
         model = study.fit(method, seed, train, setting.learning_rate)
         table[method.name] = {

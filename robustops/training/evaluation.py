@@ -11,10 +11,13 @@ from torch import nn
 from robustops.averaging.modules import preserved_modes, without_parallel_wrapper
 from robustops.training import parallel, ranks
 from robustops.training.batches import Batch, Unpack, predict, read_batch, to_device
+from robustops.training.groups import Names
 from robustops.training.loaders import without_padding
+from robustops.training.merging import merged
 from robustops.training.metrics import GroupMetrics
 from robustops.training.randomness import RandomState
 from robustops.training.results import Evaluation
+from robustops.training.scoring import RowLoss
 
 
 def evaluate(
@@ -22,9 +25,13 @@ def evaluate(
     loader: Iterable[Any],
     num_groups: int | None = None,
     *,
+    loss: RowLoss | None = None,
     unpack: Unpack | None = None,
+    group_names: Names | None = None,
+    class_names: Names | None = None,
+    train_counts: Any = None,
+    ignore_index: int | None = None,
     synchronize: bool = True,
-    **options: Any,
 ) -> Evaluation:
     """Measure `model` on every batch of `loader`, on the model's device.
 
@@ -33,16 +40,35 @@ def evaluate(
     of the whole. The rows that a `DistributedSampler` repeats to even out the ranks are left out.
 
     Args:
+        model: returns logits or values, with classes and labels on dimension 1.
         loader: yields `(input, target)`, `(input, target, group)` or what `unpack` takes.
+        num_groups: by default the length of `group_names` or `train_counts`, or else the largest
+            id seen plus one, which means waiting for the device.
+        loss: the task, as `GroupMetrics` describes it: classification by default, `"softmax"`,
+            `"sigmoid"`, `"squared"`, `"vqa"`, a torch loss, or a function that gives each row's.
         unpack: maps a batch to one of those forms or to a `Batch`.
+        group_names, class_names: for the printed table. Several labels take one name each.
+        train_counts: the groups' sizes in the training set, for `weighted_accuracy`.
+        ignore_index: rows with this target are left out, except in a regression. By default the
+            loss's own, or -100.
         synchronize: false lets one rank evaluate alone.
-        num_groups, options: those of `GroupMetrics`, such as `group_names` and `train_counts`.
+
+    Returns:
+        The loss and accuracy over all rows, by group and by class.
 
     >>> batches = [(torch.eye(3), torch.tensor([0, 1, 1]), torch.tensor([0, 1, 1]))]
     >>> evaluate(nn.Identity(), batches).worst_group_accuracy
     0.5
     """
-    metrics = GroupMetrics(num_groups, synchronize=synchronize, **options)
+    metrics = GroupMetrics(
+        num_groups,
+        group_names=group_names,
+        class_names=class_names,
+        train_counts=train_counts,
+        loss=loss,
+        ignore_index=ignore_index,
+        synchronize=synchronize,
+    )
     device = parallel.device_of(model)
     if synchronize:
         parallel.share_buffers(model)
@@ -52,8 +78,11 @@ def evaluate(
         batches: Iterator[Batch] = (read_batch(batch, unpack, device) for batch in loader)
         if parallel.has_shards(model):
             batches = _in_step_with_all_ranks(batches, model, device)
-        for batch in batches:
-            metrics.update(predict(model, batch.input, device), batch.target, batch.group)
+        scored = ((predict(model, each.input, device), each.target, each.group) for each in batches)
+        # A user's function sees the user's batches.
+        for batch in scored if callable(loss) else merged(scored):
+            metrics.update(*batch)
+            del batch  # large logits must be freed before the next are made
     return metrics.compute()
 
 

@@ -6,34 +6,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustops.kernels.batches import Values
 from robustops.kernels.dtypes import total_type
 from robustops.losses.counts import as_counts
-from robustops.ops.checks import check_tensor, flatten_rows
-from robustops.ops.group_reduce import GROUP_REDUCE, make_values
-from robustops.ops.reductions import to_totals
-from robustops.training import ranks
+from robustops.ops.group_reduce import group_reduce
+from robustops.training import ranks, row_losses
 from robustops.training.batches import as_labels
 from robustops.training.groups import Names, as_names
 from robustops.training.results import Evaluation
-from robustops.training.scoring import RowLoss, Rows, score_rows
+from robustops.training.scoring import LOSS_NAMES, RowLoss, Rows, score_rows
 
 
 class GroupMetrics:
     """A streaming metric: `update` with each batch, then `compute` an `Evaluation`.
 
-    Outputs are logits `(N, C)` or `(N, C, d1, ...)`, or one logit per row for two classes. Targets
-    are class indices, or scores of the output's shape: a prediction then earns its class's score.
+    Classes and labels are on dimension 1 of the output.
 
     Args:
         num_groups: by default the length of `group_names` or `train_counts`, or else the largest
             id seen plus one, which makes each `update` wait for the device.
-        group_names, class_names: for the printed table.
+        group_names, class_names: for the printed table. Several labels take one name each.
         train_counts: the groups' sizes in the training set, for `weighted_accuracy`.
-        loss: `"softmax"` for cross-entropy, `"sigmoid"` for binary cross-entropy summed over the
-            classes, or a function of the output and target that gives each row's loss. A function
-            with floating-point targets means regression, which has no accuracy.
-        ignore_index: rows with this target are left out.
+        loss: the task. By default it is classification, and other targets are an error: class
+            indices or probabilities that sum to 1, or 0 and 1 for a single logit.
+            `"softmax"`: the same, but a row's scores may have any sum.
+            `"sigmoid"`: each logit is a row, a yes-or-no decision at 0, with binary cross-entropy.
+            `"squared"`: each value is a row of a regression, which has no accuracy.
+            `"vqa"`: the top answer's score, and binary cross-entropy summed over the answers.
+            A torch loss, with any reduction, or a function that gives each row's loss. Such a
+            function has an accuracy if the targets are integers.
+        ignore_index: rows with this target are left out, except in a regression. By default the
+            loss's own, or -100.
         synchronize: whether `compute` adds up all ranks, each of which must then call it.
 
     >>> metrics = GroupMetrics(2)
@@ -49,12 +51,19 @@ class GroupMetrics:
         group_names: Names | None = None,
         class_names: Names | None = None,
         train_counts: Any = None,
-        loss: RowLoss = "softmax",
-        ignore_index: int = -100,
+        loss: RowLoss | None = None,
+        ignore_index: int | None = None,
         synchronize: bool = True,
     ) -> None:
-        if not callable(loss) and loss not in ("softmax", "sigmoid"):
-            raise ValueError(f'loss must be "softmax", "sigmoid" or a function, got {loss!r}')
+        if callable(loss):
+            loss = row_losses.unreduced(loss)
+        elif loss is not None and loss not in LOSS_NAMES:
+            raise ValueError(f"loss must be one of {LOSS_NAMES} or a function, got {loss!r}")
+        own_index = row_losses.ignore_index_of(loss, -100)
+        if ignore_index in (None, -100):
+            ignore_index = own_index
+        elif own_index not in (ignore_index, -100):
+            raise ValueError(f"ignore_index is {ignore_index}, but the loss's own is {own_index}")
         sizes = {} if num_groups is None else {"num_groups": num_groups}
         if group_names is not None:
             sizes["group_names"] = len(group_names)
@@ -71,39 +80,46 @@ class GroupMetrics:
         self.reset()
 
     def reset(self) -> None:
-        # Rows of summed loss, count, summed score, count. The last class holds the rows with none.
+        """Forget every batch so far."""
+        self._num_labels = 0
+        # Rows of summed loss, summed score and count. The last class holds the rows with none.
         self._classes: Tensor | None = None
         self._groups: Tensor | None = None
 
     @torch.no_grad()
     def update(self, output: Tensor, target: Any, group: Any = None) -> None:
-        """Add a batch. `group` has one id per sample or one per row."""
-        check_tensor(output, "the model's output")
+        """Add a batch. `group` has one id per sample, per position or per row."""
+        if not isinstance(output, Tensor):
+            raise TypeError(f"the model's output must be a tensor, got {type(output).__name__}")
         target = as_labels(target, "target", output.device)
         rows = score_rows(output, target, self._loss, self._ignore_index)
-        dtype = total_type(output.device)
-        rows = Rows(rows.loss.to(dtype), rows.score.to(dtype), *rows[2:])
         if self._classes is not None:
             if (group is None) != (self._groups is None):
                 raise ValueError("group was given with some batches and not with others")
             if (before := self._classes.shape[1] - 1) != rows.num_classes:
                 raise ValueError(f"the output has {rows.num_classes} classes, but had {before}")
-        classes = _tally(rows, rows.label, rows.num_classes + 1)
+        dtype = total_type(output.device)
+        score = None if rows.score is None else rows.score.to(dtype)
+        rows = Rows(rows.loss.to(dtype), score, *rows[2:])
+        label = rows.label
+        if label is None:
+            label = torch.zeros(len(rows.loss), dtype=torch.uint8, device=output.device)
+        classes = _tally(rows, label, rows.num_classes + 1)
         if group is not None:
-            group = as_labels(group, "group", output.device)
+            group = _for_rows(as_labels(group, "group", output.device), rows)
             num_groups = self._num_groups or _groups_seen(group, rows.counted)
             self._groups = _add(self._groups, _tally(rows, group, num_groups))
-        self._classes = _add(self._classes, classes)
+        self._classes, self._num_labels = _add(self._classes, classes), rows.num_labels
 
     def compute(self) -> Evaluation:
         """The figures over every row so far. The metric can go on being updated."""
-        own = [
-            None if tally is None else tally.cpu().double()[[0, 2, 1]]
-            for tally in (self._classes, self._groups)
-        ]
+        tallies = (self._classes, self._groups)
+        own = [None if each is None else each.cpu().double() for each in tallies], self._num_labels
+        parts = ranks.from_all_ranks(own) if self._synchronize else [own]
         classes = groups = None
-        for more_classes, more_groups in ranks.from_all_ranks(own) if self._synchronize else [own]:
+        for (more_classes, more_groups), _ in parts:
             classes, groups = _add(classes, more_classes), _add(groups, more_groups)
+        num_labels = max(count for _, count in parts)
         if classes is None or classes[2].sum() == 0:
             raise ValueError("there is no row to evaluate: no batches, or only ignored targets")
         if groups is None and self._train_counts is not None:
@@ -117,28 +133,46 @@ class GroupMetrics:
             group_loss=groups[0] / groups[2],
             group_accuracy=groups[1] / groups[2],
             group_counts=groups[2].long(),
-            group_names=_names(self._group_names if groups.numel() else None, groups, "group"),
+            group_names=_names(self._group_names, groups.shape[1], "group")
+            if groups.numel()
+            else [],
             class_loss=classes[0] / classes[2],
             class_accuracy=classes[1] / classes[2],
             class_counts=classes[2].long(),
-            class_names=_names(self._class_names, classes, "class"),
+            class_names=_class_names(self._class_names, classes.shape[1], num_labels),
             train_counts=self._train_counts,
+            num_labels=num_labels,
         )
 
 
 def _tally(rows: Rows, ids: Tensor, size: int) -> Tensor:
-    losses = make_values(rows.loss, ids, rows.counted, size)
-    scores = Values(flatten_rows(rows.score, "score", rows.loss.shape).contiguous(), *losses[1:])
-    both = [to_totals(GROUP_REDUCE, values) for values in (losses, scores)]
-    return torch.cat(both, 1).sum(0)
+    losses = group_reduce(rows.loss, ids, size, mask=rows.counted)
+    if rows.score is None:
+        scores = torch.full_like(losses.sum, torch.nan)
+    else:
+        scores = group_reduce(rows.score, ids, size, mask=rows.counted).sum
+    return torch.stack([losses.sum, scores, losses.count])
 
 
-def _groups_seen(group: Tensor, counted: Tensor) -> int:
-    if counted.ndim > group.ndim > 0:
-        counted = counted.flatten(group.ndim).any(-1)
-    if group.shape != counted.shape or group.numel() == 0:
-        return 1  # make_values names a wrong shape
-    return max(int((group.long() * counted).max()), 0) + 1
+def _for_rows(group: Tensor, rows: Rows) -> Tensor:
+    """The ids, if they are one per sample, and otherwise with one for each row."""
+    shape = rows.loss.shape
+    if group.shape == shape or group.shape == shape[:1]:
+        return group
+    if row_losses.is_elementwise(rows.loss, group):
+        return group.reshape(shape)
+    if rows.has_columns and row_losses.is_elementwise(position := rows.loss[:, :1], group):
+        return group.reshape(position.shape).expand(shape)
+    raise ValueError(
+        f"group must have one id per sample, {tuple(shape[:1])}, or per row, {tuple(shape)}; "
+        f"got shape {tuple(group.shape)}"
+    )
+
+
+def _groups_seen(group: Tensor, counted: Tensor | None) -> int:
+    if counted is not None:
+        group = group.long() * (counted.flatten(1).any(1) if counted.ndim > group.ndim else counted)
+    return max(int(group.long().max()), 0) + 1 if group.numel() else 1
 
 
 def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
@@ -150,8 +184,14 @@ def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
     return F.pad(left, (0, max(longer, 0))) + F.pad(right, (0, max(-longer, 0)))
 
 
-def _names(given: Names | None, tally: Tensor, kind: str) -> list[str]:
-    size = tally.shape[1]
+def _names(given: Names | None, size: int, kind: str) -> list[str]:
     if given is not None and len(given) != size:
         raise ValueError(f"{kind}_names has {len(given)} names, but {size} are needed")
     return as_names(range(size) if given is None else given)
+
+
+def _class_names(given: Names | None, num_classes: int, num_labels: int) -> list[str]:
+    if num_labels > 1 or (num_labels == 1 and given is not None and len(given) == 1):
+        labels = _names(given, num_labels, "class")
+        return [f"{label}: {answer}" for label in labels for answer in ("no", "yes")]
+    return _names(given, num_classes, "class")

@@ -14,7 +14,9 @@ class Evaluation:
     """Loss and accuracy over all rows, by group `(G,)` and by class `(C,)`. Prints as a table.
 
     Accuracies lie in [0, 1], and tensors are on the CPU. An empty group or class has NaN figures
-    and is left out of the summaries. Without groups the group tensors are empty.
+    and is left out of the summaries. Without groups the group tensors are empty. A regression has
+    no classes, and NaN for every accuracy. With `num_labels` yes-or-no labels, label k has two
+    classes: 2k for its negative rows and 2k + 1 for its positive ones.
     """
 
     loss: float
@@ -29,6 +31,7 @@ class Evaluation:
     class_counts: Tensor
     class_names: list[str]
     train_counts: Tensor | None = None
+    num_labels: int = 0
 
     @property
     def worst_group_accuracy(self) -> float:
@@ -43,8 +46,9 @@ class Evaluation:
 
     @property
     def balanced_accuracy(self) -> float:
-        """The mean of the classes' accuracies."""
-        return float(self.class_accuracy[self.class_counts > 0].mean())
+        """The mean of the classes' accuracies; for labels, the mean of their (TPR + TNR) / 2."""
+        by_label = self.class_accuracy.view(-1, 2) if self.num_labels else self.class_accuracy[None]
+        return float(by_label.nanmean(1).nanmean())
 
     @property
     def weighted_accuracy(self) -> float:
@@ -74,8 +78,12 @@ class Evaluation:
             for name, value in summaries.items()
             if not math.isnan(value)
         ]
-        header = (by, "rows", "loss", "accuracy")
-        return aligned([header, None, *body, *[None][: len(body)], *footer])
+        lines = [(by, "rows", "loss", "accuracy"), None, *body, *[None][: len(body)], *footer]
+        if self.class_names:
+            return aligned(lines)
+        if self.group_names:
+            lines.append(("worst group", "", _loss(self.worst_group_loss)))
+        return aligned([line and line[:3] for line in lines])
 
     def __repr__(self) -> str:
         return self.table()
@@ -83,4 +91,9 @@ class Evaluation:
 
 def _cells(name: str, count: int, loss: float, accuracy: float) -> tuple[str, ...]:
     shown = "-" if math.isnan(accuracy) else f"{accuracy:.2%}"
-    return name, f"{count:,}", f"{loss:.4f}" if count else "-", shown
+    return name, f"{count:,}", _loss(loss) if count else "-", shown
+
+
+def _loss(loss: float) -> str:
+    """A regression's loss has the target's units, so it may be of any size."""
+    return f"{loss:.4f}" if loss == 0 or 1e-3 <= abs(loss) < 1e6 else f"{loss:.3e}"

@@ -82,16 +82,17 @@ def test_names_from_a_tensor_or_a_mapping():
 def test_soft_scores_give_the_score_of_the_prediction():
     logits = torch.tensor([[2.0, 0, 0], [0, 0, 1], [0, 1, 0]])
     scores = torch.tensor([[0.6, 1, 0], [0, 0, 0.3], [0, 0, 0]])
-    result = measure(logits, scores, loss="sigmoid")
+    result = measure(logits, scores, loss="vqa")
     assert result.accuracy == pytest.approx(0.3)
     assert result.class_counts.tolist() == [0, 1, 1]
     bce = F.binary_cross_entropy_with_logits(logits, scores, reduction="sum") / 3
     assert result.loss == pytest.approx(bce.item())
-    assert measure(logits, scores).loss == pytest.approx(F.cross_entropy(logits, scores).item())
+    softmax = F.cross_entropy(logits, scores).item()
+    assert measure(logits, scores, loss="softmax").loss == pytest.approx(softmax)
     assert math.isnan(result.worst_group_accuracy)
 
 
-@pytest.mark.parametrize("loss", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("loss", [None, "softmax", "vqa"])
 def test_one_hot_targets_equal_indices(loss):
     logits, target = torch.randn(20, 3), torch.arange(20) % 3
     assert str(measure(logits, F.one_hot(target), loss=loss)) == str(
@@ -167,14 +168,14 @@ def test_unpack_and_models_of_several_inputs():
         (([0, 1], ["a", "b"]), {}, "make_groups"),
         (([0, 2],), {}, "target"),
         (([[0], [1]],), {}, "target"),
-        (([[0.0, 2.0], [0.0, 1.0]],), {}, "for regression pass loss="),
+        (([[0.0, 2.0], [0.0, 1.0]],), {}, '"squared" for a regression'),
         (([-100, -100],), {}, "no row"),
         (([0, 1],), {"num_groups": 2, "group_names": ["a"]}, "one positive number of groups"),
         (([0, 1],), {"class_names": ["a"]}, "class_names"),
         (([0, 1],), {"class_names": {"cat": 0, "dog": 1}}, "ids 0 to 1 as keys"),
         (([0, 1],), {"train_counts": [1, 2]}, "batches with a group"),
         (([0, 1], [0, 1]), {"train_counts": [1, -2]}, "not be negative"),
-        (([0, 1],), {"loss": F.cross_entropy}, "one value per row"),
+        (([0, 1],), {"loss": lambda *pair: F.cross_entropy(*pair)}, "one value per row"),
     ],
 )
 def test_bad_input(labels, options, message):
