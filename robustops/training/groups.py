@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robustops.training.columns import as_array, category_order, columns_of, missing_value
+
 MAX_GROUPS = 1_000_000
-Names = Sequence[Any] | Mapping[int, Any]
+type Names = Sequence[Any] | Mapping[int, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +24,7 @@ class Groups:
         ids: `(N,)` int64, the group of each row.
         counts: `(G,)` int64, the rows in each group; 0 for a combination that never occurs.
         names: one per group, such as `"label=1, sex=female"`.
-        values: the sorted distinct values of each column.
+        values: the distinct values of each column, in the order of their ids.
     """
 
     ids: Tensor
@@ -60,8 +62,10 @@ class Groups:
 def make_groups(*columns: Any, **named_columns: Any) -> Groups:
     """Number every combination of the columns' values, the first column changing slowest.
 
-    A column is a list, array, tensor or pandas Series of numbers, booleans or strings, one per
-    row. A dict or DataFrame stands for all its columns. At most 1,000,000 groups are made.
+    A column holds one number, boolean, string or date per row: a list, array or tensor, or a
+    column of pandas, polars, Arrow or `datasets`. A dict or a table of those libraries stands for
+    all its columns. Values are sorted, but an ordered categorical keeps its order. A missing
+    value is an error, as are more than 1,000,000 groups.
 
     >>> groups = make_groups(label=[0, 1, 1], place=["land", "water", "land"])
     >>> groups.ids.tolist(), groups.counts.tolist(), groups.names[3]
@@ -70,7 +74,7 @@ def make_groups(*columns: Any, **named_columns: Any) -> Groups:
     [1]
     """
     given = _by_name(columns, named_columns)
-    factors = {name: factorize(column, name) for name, column in given.items()}
+    factors = {name: _factorize_in_order(column, name) for name, column in given.items()}
     values = {name: distinct for name, (distinct, _) in factors.items()}
     num_groups = math.prod(map(len, values.values()))
     if not 0 < num_groups <= MAX_GROUPS:
@@ -100,7 +104,7 @@ def as_names(names: Any) -> list[str]:
 
 def factorize(column: Any, name: str) -> tuple[list[Any], np.ndarray]:
     """A column's sorted distinct values, and each row's place among them."""
-    array = _as_array(column, name)
+    array = as_array(column, name)
     if array.dtype.kind in "biu" and len(array):
         lowest, highest = int(array.min()), int(array.max())
         if highest - lowest < len(array) and highest < 2**63:
@@ -112,7 +116,10 @@ def factorize(column: Any, name: str) -> tuple[list[Any], np.ndarray]:
     if array.dtype != object:
         distinct, codes = np.unique(array, return_inverse=True)
         return _checked(distinct.tolist(), name), codes
-    values = _checked(list(dict.fromkeys(array)), name)
+    try:
+        values = _checked(list(dict.fromkeys(array)), name)
+    except TypeError as error:
+        raise TypeError(f"{name} must hold one value per row ({error})") from None
     try:
         values.sort()
     except TypeError:
@@ -122,26 +129,13 @@ def factorize(column: Any, name: str) -> tuple[list[Any], np.ndarray]:
     return values, np.fromiter(map(places.__getitem__, array), np.int64, len(array))
 
 
-def _as_array(column: Any, name: str) -> np.ndarray:
-    if isinstance(column, Tensor):
-        # numpy has no bfloat16.
-        column = (column.double() if column.is_floating_point() else column).numpy(force=True)
-    if np.ma.is_masked(column):
-        raise ValueError(f"{name} has a missing value (masked); fill or drop those rows")
-    if isinstance(column, list | tuple) and any(map(_is_altered_by_numpy, column)):
-        array = np.array(column, dtype=object)
-    else:
-        array = np.asarray(column)
-    if array.dtype == "datetime64[ns]" and not (array.astype(np.int64) % 1000).any():
-        array = array.astype("datetime64[us]")  # in nanoseconds, a date would be named by an int
-    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
-        raise ValueError(f"{name} must hold one value per row, but has the shape {array.shape}")
-    return array.reshape(-1)
-
-
-def _is_altered_by_numpy(value: Any) -> bool:
-    """Beside a string, a NaN or a number would become one; a long integer could become a float."""
-    return isinstance(value, str) or (isinstance(value, int) and abs(value) > 2**53)
+def _factorize_in_order(column: Any, name: str) -> tuple[list[Any], np.ndarray]:
+    values, codes = factorize(column, name)
+    if (order := category_order(column, name)) is None:
+        return values, codes
+    ranks = {value: rank for rank, value in enumerate(order)}
+    places = np.argsort([ranks[value] for value in values])
+    return [values[place] for place in places], places.argsort()[codes]
 
 
 def _checked(values: list[Any], name: str) -> list[Any]:
@@ -150,7 +144,7 @@ def _checked(values: list[Any], name: str) -> list[Any]:
     for value in values:
         # NaN and NaT differ from themselves, and pandas' NA does not say.
         if value is None or (value == value) is not True:
-            raise ValueError(f"{name} has a missing value ({value}); fill or drop those rows")
+            raise missing_value(name, value)
     return [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
 
 
@@ -161,8 +155,8 @@ def _positions(count: int) -> list[str]:
 def _by_name(columns: tuple[Any, ...], named_columns: dict[str, Any]) -> dict[str, Any]:
     pairs: list[tuple[Any, Any]] = []
     for position, column in zip(_positions(len(columns)), columns, strict=True):
-        is_table = isinstance(column, Mapping) or hasattr(column, "columns")
-        pairs += column.items() if is_table else [(position, column)]
+        table = columns_of(column)
+        pairs += [(position, column)] if table is None else table
     pairs += named_columns.items()
     given = {str(name): column for name, column in pairs}
     if not given or len(given) != len(pairs):

@@ -1,12 +1,13 @@
 """Group- and class-balanced sampling."""
 
+import copy
 import os
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self, override
 
 import numpy as np
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler
 
 from robustops.training import ranks
 from robustops.training.groups import factorize
@@ -15,7 +16,8 @@ from robustops.training.groups import factorize
 _BLOCK = 1 << 16
 
 
-class BalancedSampler(Sampler[int]):
+# Lightning and others shard any sampler again unless it is a DistributedSampler.
+class BalancedSampler(DistributedSampler[int]):
     """Draws rows with replacement so that every group, or class, is equally likely.
 
     A row of group g is drawn with probability 1 / (G n_g), G counting the groups that have rows
@@ -24,7 +26,7 @@ class BalancedSampler(Sampler[int]):
     would. The draws depend on `seed` and the epoch alone.
 
     Args:
-        ids: the group id or class label of each row; numbers or strings.
+        ids: the group id or class label of each row, as any column that `make_groups` takes.
         num_samples: draws per epoch over all ranks, rounded up to give each rank as many.
             The number of rows by default.
         seed: the same on every rank.
@@ -67,9 +69,11 @@ class BalancedSampler(Sampler[int]):
         self._position = 0
         self._started = False
 
+    @override
     def __len__(self) -> int:
         return -(-self.num_samples // self._shard()[1])
 
+    @override
     def __iter__(self) -> Iterator[int]:
         if self._started:
             self.set_epoch(self.epoch + 1)
@@ -82,6 +86,7 @@ class BalancedSampler(Sampler[int]):
                 self._position = position = position + 1
                 yield row
 
+    @override
     def set_epoch(self, epoch: int, position: int | None = None) -> None:
         """Choose the epoch of the next pass, and how many of this rank's draws it leaves out.
 
@@ -94,6 +99,13 @@ class BalancedSampler(Sampler[int]):
                 f"expected epoch >= 0 and 0 <= position <= {len(self)}, got {epoch} and {position}"
             )
         self.epoch, self._position, self._started = epoch, position, False
+
+    def unsharded(self) -> Self:
+        """A copy that yields the draws of all ranks, for a framework that shards it itself."""
+        whole = copy.copy(self)
+        whole._given_shard = 0, 1
+        whole._position = min(self._position * self._shard()[1], self.num_samples)
+        return whole
 
     def state_dict(self) -> dict[str, Any]:
         """The place of the next draw. DataLoader workers draw ahead of the batches in use."""
