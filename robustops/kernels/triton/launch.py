@@ -15,7 +15,7 @@ def launch(
     """Run `kernel` on the current stream of `device`, whichever device is current."""
     # A CPU tensor, under Triton's interpreter, has no index and so switches nothing.
     with torch.cuda.device(-1 if device.index is None else device.index):
-        kernel[grid](*args, **options)
+        kernel[grid](*args, enable_fp_fusion=False, **options)
 
 
 def guard(
