@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -10,9 +10,13 @@ from torch import Tensor, nn
 
 from robustops.averaging import matching
 from robustops.averaging.binding import Binding
+from robustops.averaging.derived import preserved_caches, rederive
+from robustops.averaging.finite import check_finite
 from robustops.averaging.mean import Mean, combined, dither, laid_out_like
+from robustops.averaging.merging import preserved_merges, unmerged
 from robustops.averaging.model_tensors import ModelTensors
-from robustops.averaging.modules import check_is_module
+from robustops.averaging.modules import check_is_module, merge_targets
+from robustops.averaging.reparametrization import carry_over, sharpen_masks
 from robustops.averaging.state import FORMAT_VERSION, check_header, load_means, save_means
 from robustops.averaging.writing import Backup, write
 from robustops.ops.shards import local_shard
@@ -38,6 +42,7 @@ class Averager(ABC):
         self._closed_device: torch.device | None = None
         self._binding: Binding | None = None
         self._is_applied = False
+        self._format = FORMAT_VERSION
 
     def update(self) -> None:
         """Add the model's present weights to the average. Call it after each optimiser step."""
@@ -49,37 +54,44 @@ class Averager(ABC):
     def copy_to(self, model: nn.Module | None = None) -> None:
         """Write the average into `model`, by default the one being averaged.
 
-        Another model also gets this one's frozen parameters. If it does not fit, it is unchanged.
+        Another model also gets this one's frozen parameters. If it does not fit, or the average is
+        not finite, it is unchanged.
         """
-        source = ModelTensors(self.model)
+        source = self._model_tensors()
         target = source if model is None or model is self.model else ModelTensors(model)
-        means = self._checked_result(target)
-        frozen = {} if target is source else self._checked_frozen(source, target)
-        for name, tensor in frozen.items():
-            write(target.slots[name].tensor, tensor)
-        self._write(means, target)
+        means = self._checked_result(source, target)
+        frozen = [] if target is source else self._checked_frozen(source, target)
+        with unmerged(target.root):
+            with preserved_merges(self.model), unmerged(self.model):
+                # Read only now, since unmerging may have rebound them.
+                for name in frozen:
+                    write(target.slots[name].tensor, source.slots[name].tensor)
+            self._write(means, target)
 
     @contextmanager
     def applied(self) -> Iterator[nn.Module]:
         """Put the average in the model for the length of a block, then restore it exactly."""
-        model = ModelTensors(self.model)
-        means = self._checked_result(model)
-        backup = Backup(model.slots[name] for name, stored in self._names.items() if stored)
-        was_applied, self._is_applied = self._is_applied, True
-        try:
-            self._write(means, model)
+        model = self._model_tensors()
+        means = self._checked_result(model, model)
+        targets = {id(each) for module in self.model.modules() for each in merge_targets(module)}
+        slots = [
+            slot
+            for name, slot in model.slots.items()
+            if self._names.get(name) or id(slot.tensor) in targets
+        ]
+        with preserved_caches(self.model), preserved_merges(self.model), ExitStack() as on_exit:
+            with unmerged(self.model):
+                on_exit.callback(self._restore, model, Backup(slots), self._is_applied)
+                self._is_applied = True
+                self._write(means, model)
             yield self.model
-        finally:
-            self._is_applied = was_applied
-            model.reshard()
-            backup.restore()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in host memory, which later updates do not change.
 
         It holds only tensors and plain Python values; docs/averaging.md gives the format.
         """
-        model = ModelTensors(self.model)
+        model = self._model_tensors()
         return {
             "kind": self._KIND,
             "version": FORMAT_VERSION,
@@ -99,12 +111,16 @@ class Averager(ABC):
             raise ValueError(f"the {self._KIND} state is incomplete: it lacks {error}") from None
         self.num_updates, self._names, self._binding = num_updates, names, None
         self._open, *self._closed = means
+        self._format = state["version"]
 
     def __getstate__(self) -> dict[str, Any]:
         # A binding holds addresses. A copy has others, and so has this averager once
         # multiprocessing's pickler has moved its tensors into shared memory.
         self._binding = None
         return {**self.__dict__, "_is_applied": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_format": 1, **state})
 
     @abstractmethod
     def _weight(self) -> float:
@@ -132,9 +148,17 @@ class Averager(ABC):
             raise RuntimeError("update() inside applied() would average the average")
         binding = self._binding
         values = binding.current_values() if binding else None
-        if binding is None or values is None:
-            binding = self._binding = self._bind()
-            values = binding.values()
+        if binding is not None and values is not None:
+            self._add(binding, values)
+            return
+        self._binding = None
+        model = self._model_tensors()
+        with preserved_merges(self.model), unmerged(self.model) as never_merged:
+            self._follow(model)
+            binding = self._binding = Binding(model, self._names, self._open, never_merged)
+            self._add(binding, binding.values())
+
+    def _add(self, binding: Binding, values: list[Tensor]) -> None:
         if binding.is_on_gpu and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "a CUDA graph would not replay the count that update() keeps on the host; call it "
@@ -145,11 +169,20 @@ class Averager(ABC):
         self._open.updates += 1
         self.num_updates += 1
 
+    def _model_tensors(self) -> ModelTensors:
+        """The model as it is now, with the average in its terms if it has been reparametrised."""
+        model, means = ModelTensors(self.model), [self._open, *self._closed]
+        if self._format == 1:
+            sharpen_masks(model, means)
+            self._format = FORMAT_VERSION
+        if (names := carry_over(model, self._names, means)) is not None:
+            self._names, self._binding = names, None
+            self._follow(model)
+        return model
+
     @torch.no_grad()
-    def _bind(self) -> Binding:
+    def _follow(self, model: ModelTensors) -> None:
         """Follow the model to wherever its tensors are now."""
-        self._binding = None
-        model = ModelTensors(self.model)
         names = matching.extended_names(model, self._names)
         values = {
             name: local_shard(model.slots[name].tensor) for name in names if names[name] == name
@@ -169,22 +202,22 @@ class Averager(ABC):
                 start = value if average is None else average
                 mean.tensors[name] = laid_out_like(value, start, device, copy=is_new)
         self._names = names
-        return Binding(model, names, self._open)
 
-    def _checked_result(self, model: ModelTensors) -> list[Mean]:
+    def _checked_result(self, source: ModelTensors, target: ModelTensors) -> list[Mean]:
         if self.num_updates == 0:
             raise RuntimeError("there is no average yet: call update() after an optimiser step")
         means = self._result()
-        matching.check_names(model, self._names)
+        matching.check_names(target, self._names)
         for name, stored in self._names.items():
             if stored:
-                matching.check_fits(name, model.slots[name].tensor, means[0].tensors[stored])
+                matching.check_fits(name, target.slots[name].tensor, means[0].tensors[stored])
+        check_finite(means, source, target)
         return means
 
-    def _checked_frozen(self, source: ModelTensors, target: ModelTensors) -> dict[str, Tensor]:
+    def _checked_frozen(self, source: ModelTensors, target: ModelTensors) -> list[str]:
         """The tensors that have no average, and that `target` must get from the model itself."""
         matching.check_covers(target, source.slots, with_frozen=True)
-        frozen = {}
+        frozen = []
         for name, slot in source.slots.items():
             if not slot.is_persistent:
                 continue
@@ -195,10 +228,20 @@ class Averager(ABC):
                 matching.check_alike(name, tensor, slot.tensor)
                 if tensor.is_meta or slot.tensor.is_meta:
                     raise ValueError(f"{name!r} is on the meta device and holds no values")
-                frozen[name] = slot.tensor
+                frozen.append(name)
         return frozen
 
     def _write(self, means: list[Mean], model: ModelTensors) -> None:
+        written = []
         for name, stored in self._names.items():
             if stored:
-                write(model.slots[name].tensor, combined(means, stored))
+                slot = model.slots[name]
+                write(slot.tensor, combined(means[-1:] if slot.is_copied else means, stored))
+                written.append(slot.tensor)
+        rederive(model.root, written)
+
+    def _restore(self, model: ModelTensors, backup: Backup, was_applied: bool) -> None:
+        self._is_applied = was_applied
+        model.reshard()
+        with unmerged(self.model):
+            backup.restore()

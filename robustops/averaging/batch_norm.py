@@ -8,8 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_module_registration_hook
 
-from robustops.averaging.modules import check_is_module, preserved_modes, without_parallel_wrapper
+from robustops.averaging.modules import (
+    check_is_module,
+    modes_of,
+    preserved_modes,
+    set_modes,
+    without_parallel_wrapper,
+)
 from robustops.averaging.ranks import is_distributed, summed
 from robustops.kernels.dtypes import total_type
 
@@ -17,8 +24,8 @@ from robustops.kernels.dtypes import total_type
 def freeze_batch_norm(model: nn.Module, frozen: bool = True) -> None:
     """Keep BatchNorm layers on their running statistics, whatever `model.train()` says later.
 
-    SWAD's authors fine-tune this way. The layers' scale and shift still train. Copies and pickles
-    of the model stay frozen; `frozen=False` undoes it.
+    SWAD's authors fine-tune this way. The layers' scale and shift still train. The model stays
+    frozen in copies and pickles, and through `convert_sync_batchnorm`; `frozen=False` undoes it.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
@@ -28,8 +35,7 @@ def freeze_batch_norm(model: nn.Module, frozen: bool = True) -> None:
     """
     for layer in _layers(model):
         if frozen:
-            vars(layer)["train"] = functools.partial(_stay_in_eval, layer)
-            layer.eval()
+            _freeze(layer)
         elif _is_frozen(layer):
             del vars(layer)["train"]
             layer.train(model.training)
@@ -46,9 +52,10 @@ def update_batch_norm(
 ) -> None:
     """Set BatchNorm's running statistics to their mean over the batches of `loader`.
 
-    The statistics are those of `torch.optim.swa_utils.update_bn`, but dropout is off, each module
-    keeps its mode, frozen layers and layers that no batch reaches keep their statistics, ranks
-    are pooled, and an error leaves the model as it was.
+    The statistics are those of `torch.optim.swa_utils.update_bn`, but dropout is off, frozen
+    layers and layers that no batch reaches keep their statistics, ranks are pooled, a batch's
+    statistics are left out if they are not finite, and an error leaves the model as it was. A
+    layer that is in eval mode while the model trains counts as frozen.
 
     Args:
         model: The model, with the averaged weights in it.
@@ -64,11 +71,12 @@ def update_batch_norm(
         >>> model.running_mean
         tensor([4.])
     """
-    layers = [layer for layer in _layers(model) if not _is_frozen(layer)]
-    if not layers:
-        return
+    check_is_module(model)
     # DDP's forward pass would overwrite the statistics with rank 0's, and wait for it.
     model = without_parallel_wrapper(model)
+    layers = _trained_layers(model)
+    if not layers:
+        return
     device = next(model.parameters(), layers[0].running_mean).device
     momenta = {layer: layer.momentum for layer in layers}
     results = {layer: [tensor.clone() for tensor in _statistics(layer)] for layer in layers}
@@ -79,8 +87,7 @@ def update_batch_norm(
         # A layer's own cumulative mean would soon stop moving in half precision.
         sums = [_take_sums(layer) for layer in layers]
         with preserved_modes(model):
-            for module in model.modules():
-                module.training = module in momenta
+            set_modes([(module, module in momenta) for module, _ in modes_of(model)])
             for batch in loader:
                 if forward:
                     forward(model, batch)
@@ -93,9 +100,14 @@ def update_batch_norm(
             totals = summed(totals, model, process_group)
         if not totals.any():
             raise ValueError("the loader gave no batch that reached a BatchNorm layer")
+        estimates = {}
         for layer, total in zip(layers, totals.split(list(map(len, sums))), strict=True):
-            if count := total[-1]:
-                results[layer] = [*(total[:-1] / count).chunk(2), count]
+            count, offered = total[-2:]
+            if count:
+                estimates[layer] = [*(total[:-2] / count).chunk(2), count]
+            elif offered:
+                raise ValueError(f"no batch gave finite statistics to {layer}")
+        results.update(estimates)
     finally:
         for layer in layers:
             layer.momentum = momenta[layer]
@@ -110,6 +122,33 @@ def _layers(model: nn.Module) -> list[Any]:
         for module in model.modules()
         if isinstance(module, _BatchNorm) and module.track_running_stats
     ]
+
+
+def _trained_layers(model: nn.Module) -> list[Any]:
+    """Those whose statistics training moves. A model in eval mode says so once it is switched."""
+    layers = _layers(model)
+    if layers and not model.training:
+        with preserved_modes(model):
+            model.train()
+            return [layer for layer in layers if layer.training]
+    return [layer for layer in layers if layer.training]
+
+
+def _freeze(layer: nn.Module) -> None:
+    vars(layer)["train"] = functools.partial(_stay_in_eval, layer)
+    layer.eval()
+
+
+def _freeze_successor(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
+    """`convert_sync_batchnorm` builds a new layer around the old one's tensors, in its place."""
+    if isinstance(layer, _BatchNorm):
+        old = parent._modules.get(name)
+        if (
+            isinstance(old, _BatchNorm)
+            and _is_frozen(old)
+            and old.running_mean is layer.running_mean
+        ):
+            _freeze(layer)
 
 
 def _stay_in_eval(layer: nn.Module, mode: bool = True) -> nn.Module:
@@ -136,8 +175,13 @@ def _run_batch(model: nn.Module, batch: Any, device: torch.device) -> None:
 
 
 def _take_sums(layer: Any) -> Tensor:
-    """Reset a layer, and return its summed means, summed variances and count, end to end."""
+    """Reset a layer, and return its summed means and variances, finite batches and batches."""
     mean, variance, count = _statistics(layer)
     sums = torch.cat([mean, variance, mean.new_ones(1)]).to(total_type(mean.device)) * count
+    sums = torch.cat([sums.where(sums.isfinite().all(), 0), sums[-1:]])
     layer.reset_running_stats()
     return sums
+
+
+# On import, since a frozen model may come from a pickle, which imports this module.
+register_module_module_registration_hook(_freeze_successor)

@@ -11,13 +11,12 @@ from robustops.ops.shards import local_shard, sharding
 
 # For each parameter and persistent buffer: the name under which its average is stored, which
 # tied tensors share, or None if it is not averaged.
-Names = dict[str, str | None]
+type Names = dict[str, str | None]
 
 
 def extended_names(model: ModelTensors, names: Names) -> Names:
     """`names`, brought up to date with what has been added, unfrozen or untied."""
     model.require(name for name, stored in names.items() if stored)
-    # A scripted module makes a new object, with a new id, for a tensor that nothing refers to.
     tensors = {name: slot.tensor for name, slot in model.slots.items() if slot.is_persistent}
     owners = {id(tensors[name]): name for name, stored in names.items() if stored == name}
     extended: Names = {}

@@ -1,7 +1,7 @@
 """One copy of a model's weights: the mean of some updates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -23,11 +23,16 @@ class Mean:
     updates: int = 0
     segments: int = 0
 
-    def absorb(self, later: "Mean") -> None:
-        """Become the mean of both sets of updates."""
+    def absorb(self, later: "Mean", copied: Collection[str] = ()) -> None:
+        """Become the mean of both sets of updates, but take the `copied` tensors from `later`."""
+        averages, values = [], []
         for name, value in later.tensors.items():
-            self.tensors[name] = laid_out_like(value, self.tensors[name])
-        averages, values = list(self.tensors.values()), [later.tensors[key] for key in self.tensors]
+            average = self.tensors[name] = laid_out_like(value, self.tensors[name])
+            if name in copied:
+                average.copy_(value)
+            else:
+                averages.append(average)
+                values.append(value)
         weight = later.updates / (self.updates + later.updates)
         Plan(averages, values).run(averages, values, weight, dither(weight, self.segments))
         self.updates += later.updates

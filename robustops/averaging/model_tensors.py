@@ -1,5 +1,6 @@
 """Finds a model's parameters and buffers, and finds them again cheaply at every step."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 from operator import attrgetter, getitem, is_
@@ -13,6 +14,8 @@ from robustops.ops.average_plan import AVERAGED_TYPES
 
 # Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 _WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Any other buffer may be a mask, a unit vector or a codebook, of which a mean is none.
+_RUNNING_STATISTIC = re.compile(r"(running|moving)_(mean|var|variance|std)$")
 
 
 class Slot(NamedTuple):
@@ -32,10 +35,19 @@ class Slot(NamedTuple):
         """Whether it is a trained parameter, or a buffer that is dense and not a cache."""
         tensor = self.tensor
         if self.is_parameter:
-            return tensor.requires_grad
+            # A GAN's loop turns requires_grad off for half of each step.
+            return tensor.requires_grad or tensor.grad is not None
         is_dense = tensor.layout == torch.strided and not tensor.is_quantized
         is_scale = tensor.is_floating_point() and tensor.dtype not in AVERAGED_TYPES
         return self.is_persistent and is_dense and not is_scale
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether it is a buffer of floats that takes its last value, as integers always do."""
+        tensor = self.tensor
+        if self.is_parameter or (tensor.requires_grad and tensor.is_leaf):
+            return False
+        return tensor.dtype in AVERAGED_TYPES and not _RUNNING_STATISTIC.search(self.key)
 
 
 class ModelTensors:
@@ -48,11 +60,12 @@ class ModelTensors:
         check_is_module(model)
         named_modules = list(_named_modules(model, ""))
         modules = [module for _, module in named_modules]
+        self.root, self.modules = model, dict(named_modules)
         self._sharded_modules = fsdp_modules(model)
         self.reshard()
-        self._parents = [module for module in modules if len(module._modules)]
-        self._children = [dict(module._modules.items()) for module in self._parents]
-        self._holders: list[Any] = [each._modules for each in modules if not len(each._modules)]
+        self._parents = [module for module in modules if module._modules]
+        self._children = [dict(module._modules) for module in self._parents]
+        self._holders: list[Any] = [each._modules for each in modules if not each._modules]
         empty = []
         self.slots: dict[str, Slot] = {}
         for prefix, module in named_modules:
@@ -76,6 +89,9 @@ class ModelTensors:
             and sum(map(len, self._holders)) == self._size
             and all(map(is_, self._empty.tensors(), repeat(None)))
         )
+
+    def copied_names(self) -> set[str]:
+        return {name for name, slot in self.slots.items() if slot.is_copied}
 
     def require(self, names: Iterable[str]) -> None:
         if missing := [name for name in names if name not in self.slots]:

@@ -12,7 +12,7 @@ from robustops.averaging.model_tensors import ModelTensors
 from robustops.ops.average_plan import check_memory
 from robustops.ops.shards import is_sharded, local_shard, sharded_like
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HOST = torch.device("cpu")
 
 
@@ -21,10 +21,10 @@ def check_header(state: Mapping[str, Any], kind: str) -> None:
     if found != kind:
         source = f"the state of a {found}" if found else "something that is no averager's state"
         raise ValueError(f"{kind}.load_state_dict() was given {source}")
-    if state.get("version") != FORMAT_VERSION:
+    if state.get("version") not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"the state has format version {state.get('version')}, but this release of robustops "
-            f"reads version {FORMAT_VERSION}"
+            f"reads versions up to {FORMAT_VERSION}"
         )
 
 

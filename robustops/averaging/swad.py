@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from robustops.averaging.averager import Averager
 from robustops.averaging.mean import Mean, laid_out_like
+from robustops.averaging.model_tensors import ModelTensors
 from robustops.averaging.ranks import is_distributed, summed
 from robustops.averaging.valley import Valley
 from robustops.ops.process_groups import ProcessGroupAttribute
@@ -88,9 +89,9 @@ class SWAD(Averager):
         self._synchronize = synchronize
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickles from 0.2.0 hold the group, always None, under a private name.
+        # Pickles of format 1 hold the group, always None, under a private name.
         self.process_group = state.pop("_process_group", None)
-        vars(self).update(state)
+        super().__setstate__(state)
 
     @property
     def should_stop(self) -> bool:
@@ -118,6 +119,8 @@ class SWAD(Averager):
         It is ignored if there has been no update since the last. In a distributed run every rank
         calls it, and the mean of their losses is used.
         """
+        if self._is_applied:
+            raise RuntimeError("observe() takes the model's own loss, so call it outside applied()")
         loss = _as_number(validation_loss)
         segment, valley = self._open, self._valley
         if segment.updates == 0:
@@ -148,9 +151,10 @@ class SWAD(Averager):
         """Leave one mean for the valley, and one for a run above it that may yet rejoin."""
         kept, above = self._split_closed()
         groups = [kept, above] if above and not self.should_stop else [kept]
+        copied = ModelTensors(self.model).copied_names()
         for first, *later in groups:
             for mean in later:
-                first.absorb(mean)
+                first.absorb(mean, copied)
         self._closed = [group[0] for group in groups]
 
     def _reopen(self) -> None:

@@ -81,3 +81,33 @@ def test_freezing_outlasts_train_and_can_be_undone(duplicate):
     freeze_batch_norm(model, frozen=False)
     model(BATCHES[0])
     assert model[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy])
+def test_freezing_outlasts_conversion_to_sync_batch_norm(duplicate):
+    model = nn.Sequential(small_model(), nn.BatchNorm1d(5))
+    freeze_batch_norm(model[0])
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(duplicate(model)).train()
+    assert isinstance(model[0][1], nn.SyncBatchNorm)
+    assert (model[0][1].training, model[1].training) == (False, True)
+    model[0][1] = nn.BatchNorm2d(3)
+    assert model.train()[0][1].training
+
+
+def test_a_layer_in_eval_mode_is_frozen_unless_the_whole_model_is():
+    model = nn.Sequential(nn.BatchNorm2d(2).eval(), nn.BatchNorm2d(2))
+    update_batch_norm(model, BATCHES)
+    assert [layer.num_batches_tracked for layer in model] == [0, 3]
+    update_batch_norm(model.eval(), BATCHES[:2])
+    assert [layer.num_batches_tracked for layer in model] == [2, 2]
+
+
+def test_a_batch_that_is_not_finite_is_left_out():
+    model, spoilt = small_model(), BATCHES[0] * torch.nan
+    expected = copy.deepcopy(model)
+    update_batch_norm(expected, BATCHES)
+    update_batch_norm(model, [BATCHES[0], spoilt, *BATCHES[1:]])
+    assert_identical(weights(model), weights(expected))
+    with pytest.raises(ValueError, match="no batch gave finite statistics"):
+        update_batch_norm(model, [spoilt])
+    assert_identical(weights(model), weights(expected))

@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as checkpoint
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.utils.parametrizations import spectral_norm
 
 from robustops.averaging import SWAD, WeightAverage, update_batch_norm
 from robustops.ops.average import average_
@@ -37,7 +38,7 @@ def gathered(model):
 def error_of(call):
     try:
         call()
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         return str(error)
     return "no error"
 
@@ -74,6 +75,13 @@ def train_sharded(rank, folder):
         for loaded in (from_file, from_checkpoint):
             loaded.copy_to()
             seen[kind.__name__].append(gathered(loaded.model))
+    first_format = {**averagers[0].state_dict(), "version": 1, "decay": 0.5}
+    checkpoint.save({"averager": first_format}, checkpoint_id=folder / "first")
+    upgraded = WeightAverage(sharded_model())
+    checkpoint.load({"averager": upgraded}, checkpoint_id=folder / "first")
+    upgraded.copy_to()
+    seen["upgraded"] = (upgraded.decay, upgraded.warmup), gathered(upgraded.model)
+
     foreign = torch.load(str(path).format(1 - rank), weights_only=True)
     seen["foreign"] = error_of(lambda: averagers[1].load_state_dict(foreign))
     seen["unsharded"] = error_of(lambda: averagers[0].copy_to(uneven_model()))
@@ -86,8 +94,31 @@ def train_sharded(rank, folder):
     return seen
 
 
+def spoil_one_shard(rank):
+    average = WeightAverage(sharded_model())
+    if rank == 1:
+        average.model[0].bias.detach().to_local().fill_(torch.nan)
+    average.update()
+    return error_of(average.copy_to)
+
+
+def sharded_spectral_norm():
+    model = fully_shard(
+        nn.Sequential(spectral_norm(uneven_model()[0])), mesh=init_device_mesh("cpu", (2,))
+    )
+    average = WeightAverage(model.eval())
+    for _ in range(2):
+        for parameter in model.parameters():
+            nn.init.normal_(parameter.detach().to_local())
+        average.update()
+    with average.applied(), torch.no_grad():
+        weight = model(torch.eye(3)) - model(torch.zeros(3, 3))
+    return torch.linalg.matrix_norm(weight, 2), torch.tensor(1.0)
+
+
 def work(rank, folder):
     seen = train_sharded(rank, folder)
+    seen["spoilt"], seen["spectral_norm"] = spoil_one_shard(rank), sharded_spectral_norm()
     torch.manual_seed(0)
     model = small_model()
     expected = copy.deepcopy(model)
@@ -117,6 +148,18 @@ def test_shards_load_from_each_ranks_file_and_from_a_distributed_checkpoint(rank
         torch.testing.assert_close(seen[kind], [mean_of(seen["iterates"][kept])] * 2)
 
 
+def test_a_distributed_checkpoint_of_the_first_format_loads(ranks):
+    for seen in ranks:
+        settings, loaded = seen["upgraded"]
+        assert settings == (0.5, False)
+        torch.testing.assert_close(loaded, mean_of(seen["iterates"]))
+
+
+def test_all_ranks_refuse_an_average_that_is_not_finite_on_one(ranks):
+    assert "another rank's shard is not finite" in ranks[0]["spoilt"]
+    assert "'0.bias' is not finite" in ranks[1]["spoilt"]
+
+
 def test_the_wrong_shard_is_refused(ranks):
     for rank, seen in enumerate(ranks):
         assert f"part ({1 - rank},)" in seen["foreign"]
@@ -127,7 +170,7 @@ def test_ranks_use_their_mean_loss(ranks):
     assert ranks[0]["opening"] == ranks[1]["opening"] == pytest.approx([1, 1])
 
 
-@pytest.mark.parametrize("part", ["op", "batch_norm"])
+@pytest.mark.parametrize("part", ["op", "batch_norm", "spectral_norm"])
 def test_the_result_is_that_of_one_process(ranks, part):
     for seen in ranks:
         torch.testing.assert_close(*seen[part])

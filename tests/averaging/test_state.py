@@ -51,7 +51,8 @@ def test_version_1_of_the_format():
     average, swad = WeightAverage(holding(torch.zeros(1))), SWAD(holding(torch.zeros(1)))
     for averager, state in ((average, VERSION_1_AVERAGE), (swad, VERSION_1_SWAD)):
         averager.load_state_dict(state)
-        assert averager.state_dict() == state
+        upgraded = {"decay": (0.75, False)} if averager is average else {}
+        assert averager.state_dict() == {**state, "version": 2, **upgraded}
     average.update()
     assert averaged(average)["weight"].item() == 3
     swad.observe(1.0)
@@ -111,8 +112,8 @@ MISFITS = {
     "'3.weight' has shape": lambda: state_of(small_model()[:3].append(nn.Linear(3, 6))),
     "the state of a SWAD": lambda: state_of(small_model(), SWAD),
     "no averager's state": lambda: small_model().state_dict(),
-    "format version 2": lambda: {**state_of(small_model()), "version": 2},
-    "decay must be": lambda: {**state_of(small_model()), "decay": 7},
+    "format version 3": lambda: {**state_of(small_model()), "version": 3},
+    "decay must be": lambda: {**state_of(small_model()), "decay": (7, True)},
     "does not agree": lambda: {**state_of(small_model()), "num_updates": 5},
     "lacks '3.bias'": without_a_tensor,
 }

@@ -204,3 +204,11 @@ def test_bad_settings_are_named(options):
 def test_a_loss_of_many_elements_is_refused():
     with pytest.raises(ValueError, match="one number"):
         SWAD(small_model()).observe(torch.ones(2))
+
+
+def test_the_averages_own_loss_is_refused():
+    swad = SWAD(small_model(), 1)
+    swad.update()
+    swad.observe(1.0)
+    with swad.applied(), pytest.raises(RuntimeError, match=r"outside applied\(\)"):
+        swad.observe(1.0)

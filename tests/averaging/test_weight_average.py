@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations
 
 from robustops.averaging import SWAD, WeightAverage
 from tests.averaging.models import (
@@ -31,7 +31,7 @@ def test_the_uniform_mean_of_parameters_and_buffers(device, dtype, kind):
     model = small_model(dtype, device).to(memory_format=torch.channels_last)
     model.register_buffer("empty", torch.ones(0, 2, device=device))
     model.scale = nn.Parameter(torch.tensor(1 + 2j, device=device))
-    model.register_buffer("mask", torch.tensor([-math.inf, 0], device=device))
+    model.mask = nn.Parameter(torch.tensor([-math.inf, 0], device=device))
     average = kind(model)
     iterates = [step(model, average) for _ in range(3)]
     torch.testing.assert_close(averaged(average), mean_of(iterates))
@@ -41,7 +41,7 @@ def test_the_uniform_mean_of_parameters_and_buffers(device, dtype, kind):
 
 def test_a_slow_exponential_average_of_bfloat16_weights_moves(device):
     model = holding(torch.ones(3, dtype=torch.bfloat16, device=device))
-    average = WeightAverage(model, decay=0.999)
+    average = WeightAverage(model, decay=0.999, warmup=False)
     average.update()
     nn.init.constant_(model.weight, 2)
     for _ in range(10):
@@ -67,9 +67,10 @@ def test_100_000_slowly_drifting_weights(segment):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_unchanging_values_keep_their_bits_through_segments(device):
+@pytest.mark.parametrize("buffer", [True, False])
+def test_unchanging_values_keep_their_bits_through_segments(device, buffer):
     mask = torch.tensor([-math.inf, 0.1, -0.0], device=device)
-    swad = SWAD(holding(mask.clone(), buffer=True))
+    swad = SWAD(holding(mask.clone(), buffer=buffer))
     for _ in range(4):
         swad.update()
         swad.observe(1.0)
@@ -155,10 +156,10 @@ def test_a_changed_model_is_followed(device, change, kind):
 
 @each_averager
 def test_a_transpose_in_place_is_followed(kind):
-    model = holding(torch.rand(3, 3), buffer=True)
+    model = holding(torch.rand(3, 3))
     average = kind(model)
     iterates = [step(model, average)]
-    model.weight.t_()
+    model.weight.requires_grad_(False).t_().requires_grad_()
     iterates.append(step(model, average))
     torch.testing.assert_close(averaged(average), mean_of(iterates))
 
@@ -199,7 +200,7 @@ BREAKS = {
     "meta device": lambda model: model.to("meta"),
     r"'3.bias' has shape \(2,\)": lambda model: setattr(model[3].bias, "data", torch.ones(2)),
     "'3.bias', which the model lacks": lambda model: setattr(model[3], "bias", None),
-    "'3.weight', which the model lacks": lambda model: prune.identity(model[3], "weight"),
+    "'3.weight', '3.bias', which the model lacks": lambda model: model.pop(3),
     "sparse": lambda model: setattr(model[1], "running_mean", torch.ones(3).to_sparse()),
 }
 
@@ -219,9 +220,8 @@ def test_a_model_that_no_longer_fits_is_named_and_the_average_survives(message, 
     assert average.num_updates == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
-    "wrap", [lambda model: torch.compile(model, backend="eager"), nn.DataParallel, torch.jit.script]
+    "wrap", [lambda model: torch.compile(model, backend="eager"), nn.DataParallel]
 )
 @each_averager
 def test_a_wrapped_model_has_the_plain_models_names(wrap, kind):
