@@ -1,68 +1,144 @@
-"""The settings that a run must keep if it is to resume."""
+"""What a run must keep if it is to resume: its settings and its data."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Iterator
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from robustops.training import ranks
+from robustops.averaging import SWAD
+from robustops.losses.criterion import Criterion
+from robustops.training import parallel, ranks
+from robustops.training.fingerprints import differences, fingerprint
 from robustops.training.loaders import length_of, sampler_of
+from robustops.training.settings import (
+    SCHEDULER_SETTINGS,
+    Settings,
+    described,
+    first_difference,
+    fixed_tensors,
+    found_in,
+    options_of,
+    undone_by_loading,
+)
 
 if TYPE_CHECKING:
     from robustops.training.trainer import Trainer
 
-# These sit in state dicts but never move, so loading would silently undo a change to one.
-_SCHEDULER = (
-    *("T_max", "T_0", "T_mult", "total_steps", "total_iters", "step_size"),
-    *("gamma", "factor", "start_factor", "end_factor", "eta_min", "patience"),
-)
-_AVERAGER = ("decay", "n_converge", "n_tolerance", "tolerance_ratio", "restart")
+_VALLEY = ("n_converge", "n_tolerance", "tolerance_ratio", "restart")
+_DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+_ADVICE = "restore that to resume, or name another file to start afresh"
 
 
 class Configuration:
-    """A part of a checkpoint that restores nothing, and refuses a file made with other settings.
+    """A part of a checkpoint that restores nothing, and refuses a file made for another run.
 
-    Only what the file names is compared, so a later release can guard more and still read it.
+    Fixed settings are those that loading would undo, or that the saved progress depends on.
+    Adjustable ones apply to the steps that are left. Whatever the run itself is seen to move is
+    state, and is compared no more. Only what the file names is compared, so a later release can
+    guard more and still read it.
     """
 
     def __init__(self, trainer: "Trainer", train_loader: Any, val_loader: Any) -> None:
-        base = getattr(trainer.objective.criterion, "base", None)
-        self._settings = {
-            "world_size": ranks.world_size(),
-            "accumulation_steps": trainer.accumulation_steps,
-            "batch_size": getattr(train_loader, "batch_size", None),
-            "batches_per_epoch": length_of(train_loader),
-            "sampler": type(sampler_of(train_loader)).__name__,
-            "training set of length": _dataset_length(train_loader),
-            "precision": str(trainer.precision),
-            "select_by": "a function" if callable(trainer.select_by) else trainer.select_by,
-            "base criterion": None if base is None else type(base).__name__,
-            **dict(_optimizer_settings(trainer)),
-        }
-        if val_loader is not None:  # scores on other data could not be compared with the best
-            self._settings |= {
-                "validation": "on",
-                "validation set of length": _dataset_length(val_loader),
-            }
-        for name, names in (("scheduler", _SCHEDULER), ("averager", _AVERAGER)):
-            if (part := getattr(trainer, name)) is not None:
-                self._settings |= dict(_numbers(part.state_dict(), names, name))
+        self._trainer = trainer
+        self._loaders = {"training": train_loader, "validation": val_loader}
+        self._fixed = _shape_of_run(trainer, train_loader, val_loader) | _overwritten(trainer)
+        self._adjustable = _adjustable(trainer)
+        self._data = {name: fingerprint(loader) for name, loader in self._loaders.items()}
+        self._earlier: dict[str, list[Any]] = {}
+        self._moved: set[str] = set()
+        self._has_saved = False
+
+    def forget_what_moved(self) -> None:
+        """Call before saving. A schedule may move a momentum, and a data set may fill a cache."""
+        at_first = self._fixed | self._adjustable
+        now = _overwritten(self._trainer) | _adjustable(self._trainer)
+        self._moved |= {name for name, value in now.items() if at_first.get(name, value) != value}
+        if not self._has_saved:
+            for use, loader in self._loaders.items():
+                changed = differences(self._data[use], fingerprint(loader))
+                self._moved |= {f"{use} {table}{column}" for table, column in changed}
+        self._has_saved = True
+
+    def check_applies(self, is_over: bool) -> None:
+        """Call after loading: a run that takes no step would pass off an old result as new."""
+        for name, values in self._earlier.items():
+            given = self._adjustable.get(name, values[-1])
+            if is_over and given not in values and name not in self._moved:
+                raise ValueError(
+                    f"its run has ended, and had {name} {values[-1]}, not {given}; {_ADVICE}"
+                )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._settings
+        adjustable = {}
+        for name, value in self._adjustable.items():
+            earlier = self._earlier.get(name, [])
+            adjustable[name] = earlier if value in earlier else [*earlier, value]
+        fixed = {name: value for name, value in self._fixed.items() if name not in self._moved}
+        return fixed | {"adjustable": adjustable, "data": self._data, "moved": sorted(self._moved)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, saved in state.items():
-            if (given := self._settings.get(name)) != saved:
+        if difference := first_difference(state, {"validation": None} | self._fixed):
+            raise ValueError(f"it was saved with {difference}; {_ADVICE}")
+        moved = set(state.get("moved", ()))
+        for use, saved in state.get("data", {}).items():
+            changed = [table + column for table, column in differences(saved, self._data[use])]
+            if names := [name for name in changed if f"{use} {name}" not in moved]:
                 raise ValueError(
-                    f"it was saved with {name} {saved}, not {given}; "
-                    "restore that setting to resume, or name another file to start afresh"
+                    f"it was saved with other {use} data, in {', '.join(names)}; name another "
+                    "file to start afresh. If these are the same data, give the data set an "
+                    "attribute data_version, which is then compared in their place"
                 )
+        self._earlier, self._moved = state.get("adjustable", {}), moved
+
+
+def _shape_of_run(trainer: "Trainer", train_loader: Any, val_loader: Any) -> Settings:
+    base = getattr(trainer.objective.criterion, "base", None)
+    settings = {
+        "world_size": ranks.world_size(),
+        "accumulation_steps": trainer.accumulation_steps,
+        "batch_size": getattr(train_loader, "batch_size", None),
+        "batches_per_epoch": length_of(train_loader),
+        "sampler": type(sampler_of(train_loader)).__name__,
+        "training set of length": _dataset_length(train_loader),
+        "precision": str(trainer.precision),
+        "select_by": "a function" if callable(trainer.select_by) else trainer.select_by,
+        "base criterion": None if base is None else type(base).__name__,
+        "scheduler_interval": getattr(trainer, "scheduler_interval", None) or "step",
+    }
+    if val_loader is not None:  # scores on other data could not be compared with the best
+        settings |= {"validation": "on", "validation set of length": _dataset_length(val_loader)}
+    if isinstance(trainer.averager, SWAD):
+        settings |= dict(found_in(trainer.averager.state_dict(), _VALLEY, "averager."))
+    return settings
 
 
 def _dataset_length(loader: Any) -> int | None:
     return length_of(getattr(loader, "dataset", loader))
+
+
+def _overwritten(trainer: "Trainer") -> Settings:
+    """The settings that sit in state dicts."""
+    settings = dict(_optimizer_settings(trainer))
+    if (scheduler := trainer.scheduler) is not None:
+        arguments = inspect.signature(type(scheduler)).parameters.keys()
+        names = {*SCHEDULER_SETTINGS, *arguments} - {"last_epoch", "optimizer"}
+        settings.update(found_in(scheduler.state_dict(), names, "scheduler."))
+    for name in ("decay", "warmup"):
+        if hasattr(trainer.averager, name):
+            settings[f"averager.{name}"] = getattr(trainer.averager, name)
+    for prefix, criterion in _criteria(trainer):
+        if isinstance(criterion, Criterion):  # its other tensors are state
+            own = undone_by_loading(criterion)
+        elif isinstance(criterion, nn.Module):
+            tensors = fixed_tensors(criterion)
+            own = {name: described(tensors[name]) for name in tensors if "." not in name}
+        else:
+            continue
+        settings |= {f"{prefix}.{name}": value for name, value in own.items()}
+    return settings
 
 
 def _optimizer_settings(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
@@ -72,14 +148,45 @@ def _optimizer_settings(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
         source = optimizer.defaults if isinstance(trainer.scheduler, ReduceLROnPlateau) else group
         rate = group.get("max_lr", group.get("initial_lr", source["lr"]))
         yield f"optimizer.{number}.lr", None if rate is None else float(rate)
-        yield from _numbers(group, ("weight_decay",), f"optimizer.{number}")
+        options = options_of(group)
+        del options["lr"]
+        if "max_momentum" in group:  # a cyclic schedule moves the momentum, or the first beta
+            options.pop("momentum", None)
+            options["betas"] = options.get("betas", [])[1:]
+        yield from ((f"optimizer.{number}.{name}", value) for name, value in options.items())
 
 
-def _numbers(state: Any, names: tuple[str, ...], path: str) -> Iterator[tuple[str, Any]]:
-    """The numbers under these keys at any depth, since schedulers can hold others."""
-    if isinstance(state, Mapping | list):
-        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-            if key in names and isinstance(value, Real | None):
-                yield f"{path}.{key}", value
-            else:
-                yield from _numbers(value, names, f"{path}.{key}")
+def _adjustable(trainer: "Trainer") -> Settings:
+    """The settings that change the result, and that loading leaves as they are given."""
+    options = ("max_grad_norm", "val_every", "val_loss", "batch_norm_batches")
+    settings = {name: getattr(trainer, name) for name in options}
+    settings["the function select_by"] = trainer.select_by
+    settings["scheduler.lr_lambdas"] = getattr(trainer.scheduler, "lr_lambdas", None)
+    for prefix, criterion in _criteria(trainer):
+        settings[prefix] = criterion
+        if isinstance(criterion, Criterion) and hasattr(criterion, "settings"):
+            own = criterion.settings()
+        else:
+            own = _public_values(criterion) if isinstance(criterion, nn.Module) else {}
+        settings |= {f"{prefix}.{name}": value for name, value in own.items()}
+    model = parallel.unwrap(trainer.models[0])
+    settings["frozen parameters"] = sum(not each.requires_grad for each in model.parameters())
+    layers = [layer for layer in model.modules() if next(layer.children(), None) is None]
+    settings["layers"] = [type(layer).__name__.removeprefix("FSDP") for layer in layers]
+    settings["dropout"] = [layer.p for layer in layers if isinstance(layer, _DROPOUT)]
+    return {name: described(value) for name, value in settings.items()}
+
+
+def _criteria(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
+    criterion = trainer.objective.criterion
+    yield "criterion", criterion
+    if (base := getattr(criterion, "base", None)) is not None:
+        yield "criterion.base", base
+
+
+def _public_values(module: nn.Module) -> Settings:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, Real | str | None) and name[0] != "_" and name != "training"
+    }

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from robustops.averaging.modules import fsdp_modules, uncompiled
+from robustops.averaging.modules import PARALLEL_WRAPPERS, fsdp_modules, uncompiled
 from robustops.ops.shards import is_sharded
 from robustops.training import ranks
 
@@ -34,16 +34,25 @@ def _no_sync(models: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The module inside the wrappers of `torch.compile` and DDP."""
-    inner = model.module if isinstance(model, DistributedDataParallel) else uncompiled(model)
+    """The module inside the wrappers of `torch.compile`, DDP and `DataParallel`."""
+    inner = model.module if isinstance(model, PARALLEL_WRAPPERS) else uncompiled(model)
     return model if inner is model else unwrap(inner)
 
 
 def share_buffers(model: nn.Module) -> None:
     """Give every DDP replica rank 0's buffers, as its next forward would."""
-    if (replica := _replica(model)) is not None and replica.broadcast_buffers:
-        for buffer in replica.buffers():
-            dist.broadcast(buffer, group=replica.process_group, group_src=0)
+    if (replica := _replica(model)) is None or not replica.broadcast_buffers:
+        return
+    for name, buffer in replica.module.named_buffers():
+        if name not in replica.parameters_to_ignore:
+            dense = buffer.detach().contiguous()  # NCCL refuses any other
+            dist.broadcast(dense, group=replica.process_group, group_src=0)
+            if not buffer.is_contiguous():
+                buffer.detach().copy_(dense)
+
+
+def is_replicated(model: nn.Module) -> bool:
+    return _replica(model) is not None
 
 
 def has_shards(model: nn.Module) -> bool:
@@ -99,7 +108,7 @@ def _leave_process_group() -> None:
 
 
 def _is_parallel(model: nn.Module) -> bool:
-    return _replica(model) is not None or has_shards(model)
+    return is_replicated(model) or has_shards(model)
 
 
 def _replica(model: nn.Module) -> DistributedDataParallel | None:

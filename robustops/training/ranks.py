@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch.distributed as dist
 
 from robustops.averaging.ranks import is_distributed
-
-T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -19,7 +16,7 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
-def from_all_ranks(value: T) -> list[T]:
+def from_all_ranks[T](value: T) -> list[T]:
     """Every rank's picklable value, in rank order."""
     values = [value] * world_size()
     if len(values) > 1:

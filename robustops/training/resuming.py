@@ -1,16 +1,16 @@
 """The file that a run saves to and resumes from."""
 
 import itertools
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from robustops.training import parallel, ranks
-from robustops.training.checkpoint import load_checkpoint, replace_part, save_checkpoint
+from robustops.training.checkpoint import replace_part, restore_parts, write_parts
+from robustops.training.checkpoint_file import claimed, located, read
 from robustops.training.configuration import Configuration
 from robustops.training.history import History
 from robustops.training.reporting import Reporter
@@ -53,32 +53,29 @@ class RunFile:
         self._trainer, self._model = trainer, parallel.unwrap(trainer.models[0])
         self._stream, self._selection = stream, selection
         self._history, self._reporter = history, reporter
-        self._path = None if trainer.checkpoint is None else Path(trainer.checkpoint)
+        self._path = None if trainer.checkpoint is None else located(trainer.checkpoint)
         if self._path is not None:
             self._configuration = Configuration(trainer, train_loader, val_loader)
         self._last_weights = LastWeights(self._model)
         self._saved_at: tuple[int, int] | None = None
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Claims the file for this run. The other methods are called inside."""
-        if (path := self._path) is not None:
-            with ranks.failing_together():
-                (folder := path.resolve().parent).mkdir(parents=True, exist_ok=True)
-                if ranks.rank() == 0 and not path.exists():  # fail now, not an epoch from now
-                    tempfile.TemporaryFile(dir=folder).close()
-        yield
+    def held(self) -> AbstractContextManager[None]:
+        """Claims the file for this run, so that an unwritable folder is also refused at once."""
+        return nullcontext() if self._path is None else claimed(self._path)
 
     def resume(self, is_over: Callable[[], bool]) -> bool:
         """Restore the run if the file exists, and say whether it does."""
         if self._path is None or not any(ranks.from_all_ranks(self._path.exists())):
             return False
-        load_checkpoint(self._path, **self._parts())
-        if ranks.world_size() > 2 and not is_over():
+        self._restore(self._path, is_over)
+        is_replicated = any(map(parallel.is_replicated, self._trainer.models))
+        if ranks.world_size() > 2 and is_replicated and not is_over():
             # DDP regroups its buckets after one backward pass, which changes the order of a sum
             # over three or more ranks. The run that saved had taken that pass.
+            self._trainer.optimizer.state.clear()  # or it would be held twice
             self._trainer.backward(list(itertools.islice(self._stream.next_epoch_batches(), 1)))
-            load_checkpoint(self._path, **self._parts())
+            self._trainer.optimizer.zero_grad()
+            self._restore(self._path, is_over)
         self._saved_at = (self._history.steps, self._history.epochs)
         return True
 
@@ -86,7 +83,9 @@ class RunFile:
         now = (self._history.steps, self._history.epochs)
         if self._path is not None and now != self._saved_at:
             self._reporter.deliver()
-            save_checkpoint(self._path, **self._parts())
+            with ranks.failing_together():
+                self._configuration.forget_what_moved()
+            write_parts(self._path, self._parts())
             self._saved_at, self._last_weights.are_in_file = now, False
 
     def store_result(self) -> None:
@@ -94,6 +93,13 @@ class RunFile:
         is_new = self._history.weights != "last" and not self._last_weights.are_in_file
         if self._path is not None and is_new:
             replace_part(self._path, "model", self._model, keep_as="last_weights")
+
+    def _restore(self, path: Path, is_over: Callable[[], bool]) -> None:
+        with ranks.failing_together():
+            content = read(path)
+        restore_parts(
+            path, content, self._parts(), check=lambda: self._configuration.check_applies(is_over())
+        )
 
     def _parts(self) -> dict[str, Any]:
         """What a checkpoint holds. A part that is absent is None, and must be so on resuming.

@@ -1,5 +1,6 @@
 """Brings the states of all ranks into one file, and shards them again."""
 
+import copy
 import hashlib
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from robustops.ops.shards import is_sharded
 from robustops.training import ranks
-from robustops.training.trees import leaves, map_leaves
+from robustops.training.trees import leaves, map_leaves, snapshot
 
 # A whole tensor, the ranks of the mesh it was sharded over, and its dimension split on each axis.
-Shards = list[tuple[Tensor, list[Any], list[int | None]]]
+type Shards = list[tuple[Tensor, list[Any], list[int | None]]]
 
 
 @dataclass
@@ -40,7 +41,8 @@ def gather_states(state: Any) -> tuple[list[Any], Shards]:
             tensors[-1] = leaf.detach().cpu()
             return tensors[-1]
         sharded: Any = leaf.detach()
-        whole = sharded.full_tensor()
+        # An averager's state and FSDP's offloading keep shards on the host, which NCCL refuses.
+        whole = sharded.to(sharded.device_mesh.device_type).contiguous().full_tensor()
         if not first:
             return _AsOnRankZero(len(tensors) - 1)
         tensors[-1] = whole.cpu()
@@ -69,24 +71,49 @@ def gather_states(state: Any) -> tuple[list[Any], Shards]:
     return [state, *others], shards
 
 
-def restore_shards(state: Any, shards: Shards, live: Any) -> Any:
-    """A copy of a loaded state, sharded as it was if `live` holds tensors on the same mesh."""
+def meshes_of(live: Any) -> dict[str, Any]:
+    """The meshes of the sharded tensors in `live`, by their ranks."""
     meshes = {leaf.device_mesh for leaf in leaves(live) if is_sharded(leaf)}
-    by_ranks = {str(mesh.mesh.tolist()): mesh for mesh in meshes}
-    layouts = {id(tensor): (by_ranks.get(str(mesh)), dims) for tensor, mesh, dims in shards}
+    return {str(mesh.mesh.tolist()): mesh for mesh in meshes}
+
+
+def restore_shards(state: Any, shards: Shards, meshes: dict[str, Any], *, to_host: bool) -> Any:
+    """A copy of a loaded state, sharded as it was if one of `meshes` has the same ranks."""
+    layouts = {id(tensor): (meshes.get(str(mesh)), dims) for tensor, mesh, dims in shards}
 
     def restored(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         mesh, dims = layouts.get(id(leaf), (None, []))
         if mesh is not None:
-            from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+            from torch.distributed.tensor import Replicate, Shard
 
-            placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
-            leaf = distribute_tensor(leaf, mesh, placements, src_data_rank=None)
-        return leaf.clone()  # the loaded tensor maps the file, which the next save replaces
+            leaf = _shard(leaf, mesh, [Replicate() if dim is None else Shard(dim) for dim in dims])
+        # The loaded tensor maps the file, which the next save replaces.
+        return leaf.to("cpu", copy=True) if to_host else leaf.clone()
 
     return map_leaves(restored, state)
+
+
+def sharded_as(state: Any, live: Any) -> Any:
+    """A module's loaded state, sharded as its `live` state is, however it was when saved."""
+    if not isinstance(state, dict):
+        return state
+    state = copy.copy(state)
+    for name, saved in state.items():
+        if not isinstance(like := live.get(name), Tensor):
+            state[name] = snapshot(saved)  # extra state, which the module may keep
+        elif is_sharded(like) and isinstance(saved, Tensor) and saved.shape == like.shape:
+            sharded: Any = like
+            # The module copies it to its device, where all the shards at once may not fit.
+            state[name] = _shard(saved, sharded.device_mesh, sharded.placements).cpu()
+    return state
+
+
+def _shard(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
 
 
 def _digest(tensor: Tensor) -> tuple[Any, ...] | None:

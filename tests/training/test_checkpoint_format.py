@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from robustops.averaging import SWAD
 from robustops.losses import GGDLoss, GroupDROLoss
-from robustops.training import BalancedSampler, Trainer, load_checkpoint, save_checkpoint
+from robustops.training import BalancedSampler, History, Trainer, load_checkpoint, save_checkpoint
+from robustops.training.checkpoint import restore_parts
 
 # Mid-epoch, between two logged steps, with a segment open in a valley that has started.
 SAVED_STEPS, ALL_STEPS = 7, 12
@@ -29,7 +30,7 @@ def train(path, steps):
     parameters = [*model.parameters(), *biased.parameters()]
     nn.utils.vector_to_parameters(torch.arange(12.0).cos(), parameters)
     optimizer = torch.optim.Adam(parameters, 0.1)
-    criterion = GGDLoss(ALL_STEPS, base=GroupDROLoss(3, step_size=0.5))
+    criterion = GGDLoss(ALL_STEPS, base=GroupDROLoss(3, step_size=0.5, absent="baseline"))
     history = Trainer(
         model,
         optimizer,
@@ -56,7 +57,7 @@ def assert_holds(found, expected, **tolerance):
         for pair in zip(found, expected, strict=True):
             assert_holds(*pair, **tolerance)
     elif isinstance(expected, torch.Tensor | float):
-        assert_close(found, expected, **tolerance)
+        assert_close(found, expected, equal_nan=True, **tolerance)
     else:
         assert found == expected
 
@@ -73,11 +74,11 @@ def test_version_1_opens_whole(path, monkeypatch):
     assert stored["robustops_checkpoint"] == 1
     assert stored["ranks"][0]["history"]["steps"] == SAVED_STEPS
 
-    def load_and_save_again(path, **parts):
-        load_checkpoint(path, **parts)
+    def load_and_save_again(path, content, parts, **options):
+        restore_parts(path, content, parts, **options)
         save_checkpoint(path.with_name("again.pt"), **parts)
 
-    monkeypatch.setattr("robustops.training.resuming.load_checkpoint", load_and_save_again)
+    monkeypatch.setattr("robustops.training.resuming.restore_parts", load_and_save_again)
     train(path, SAVED_STEPS)
     again = torch.load(path.with_name("again.pt"), weights_only=True)
     # The run had finished, so what it resumed from is not the model of its file.
@@ -88,6 +89,9 @@ def test_version_1_opens_whole(path, monkeypatch):
         del content["ranks"][0]["random state"]["cuda"]  # set if another test has used a GPU
         for moment in ("now", "epoch_start"):
             del content["ranks"][0]["data"][moment]["random"]["cuda"]
+        history = History()  # its stored form has become more compact
+        history.load_state_dict(content["ranks"][0]["history"])
+        content["ranks"][0]["history"] = dataclasses.asdict(history)
     assert_holds(again["ranks"], stored["ranks"], rtol=0, atol=0)
 
 
@@ -98,4 +102,7 @@ def test_version_1_gives_its_result(path):
 
 
 def test_version_1_resumes_as_if_never_stopped(path):
-    assert_holds(train(path, ALL_STEPS), train(None, ALL_STEPS), rtol=1e-4, atol=1e-5)
+    resumed, expected = train(path, ALL_STEPS), train(None, ALL_STEPS)
+    for validation in expected[2]["validations"]:
+        validation.pop("worst_group_loss", None)  # the file's validations predate it
+    assert_holds(resumed, expected, rtol=1e-4, atol=1e-5)

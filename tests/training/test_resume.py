@@ -1,4 +1,5 @@
 import dataclasses
+import errno
 import functools
 import itertools
 import os
@@ -6,7 +7,7 @@ import random
 import signal
 import subprocess
 import sys
-import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,7 +101,7 @@ def train(
 
 def assert_identical(run, expected):
     assert_close(run[0], expected[0], rtol=0, atol=0)
-    assert run[1] == expected[1]
+    np.testing.assert_equal(run[1], expected[1])  # a figure that does not exist is NaN
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,7 @@ def test_a_process_killed_while_it_writes(tmp_path, pytestconfig):
         [sys.executable, "-c", KILLED_MID_WRITE, path], cwd=pytestconfig.rootpath
     )
     assert killed.returncode == -signal.SIGKILL
-    assert {file.name for file in tmp_path.iterdir()} == {"run.pt", "run.pt.partial"}
+    assert {file.name for file in tmp_path.iterdir()} == {"run.pt", "run.pt.partial", "run.pt.lock"}
     assert_identical(train(path), train(tmp_path / "whole.pt"))
     assert {file.name for file in tmp_path.iterdir()} == {"run.pt", "whole.pt"}
 
@@ -251,11 +252,25 @@ def test_a_rate_that_a_scheduler_moved_is_no_change(tmp_path, schedule):
         assert trainer.optimizer.param_groups[0]["lr"] < 0.1
 
 
-def test_an_unwritable_folder_is_refused_before_training(tmp_path, monkeypatch):
-    def refuse(dir):
-        raise PermissionError(dir)
+def forbid_writing(monkeypatch):
+    """Permissions would not do, since root may write anywhere."""
 
-    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)  # root may write anywhere
+    def open_to_read(path, mode="r", *arguments, real_open=Path.open, **options):
+        if "r" not in mode:
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real_open(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_to_read)
+
+
+def test_a_finished_run_gives_its_result_from_a_read_only_folder(tmp_path, monkeypatch):
+    expected = train(tmp_path / "run.pt", epochs=1)
+    forbid_writing(monkeypatch)
+    assert_identical(train(tmp_path / "run.pt", epochs=1), expected)
+
+
+def test_an_unwritable_folder_is_refused_before_training(tmp_path, monkeypatch):
+    forbid_writing(monkeypatch)
     trainer = plain_trainer(tmp_path / "run.pt")
     with pytest.raises(PermissionError):
         trainer.fit([DATA], epochs=1)
