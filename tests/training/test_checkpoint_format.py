@@ -85,6 +85,7 @@ def test_version_1_opens_whole(path, monkeypatch):
     state = stored["ranks"][0]
     assert not torch.equal(state["model"]["weight"], state["last_weights"]["weight"])
     state["model"], state["last_weights"] = state["last_weights"], None
+    state["averager"]["version"] = 2  # SWAD's state is otherwise the same
     for content in (stored, again):
         del content["ranks"][0]["random state"]["cuda"]  # set if another test has used a GPU
         for moment in ("now", "epoch_start"):
