@@ -149,7 +149,9 @@ def work(rank, folder):
     results["own value"] = load_checkpoint(folder / "sharded.pt", model=model)
     results["unwritable"] = error_of(save_checkpoint, folder / "sharded.pt" / "inside.pt")
     results["one rank's mismatch"] = error_of(load_checkpoint, folder / "sharded.pt", rank=0)
-    results["world size"] = error_of(load_checkpoint, folder / "single.pt")
+    results["world size"] = error_of(
+        load_checkpoint, folder / "single.pt", restore_random_state=True
+    )
     return results
 
 
