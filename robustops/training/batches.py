@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     prior: Tensor | None = None
 
 
-Unpack = Callable[[Any], Batch | Sequence[Any]]
+type Unpack = Callable[[Any], Batch | Sequence[Any]]
 
 
 def read_batch(batch: Any, unpack: Unpack | None, device: torch.device) -> Batch:
@@ -61,25 +61,40 @@ def as_labels(labels: Any, name: str, device: torch.device) -> Tensor:
 
 def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
+        if value.device == device:
+            return value
+        if device.type == "cuda" and _is_pageable(value):
+            # A copy from pageable memory waits for the GPU, whatever non_blocking says.
+            value = torch.empty_like(value, pin_memory=True).copy_(value)
         # A copy to the host must be waited for; one from it is ordered by the stream.
-        return value if value.device == device else value.to(device, non_blocking=value.is_cpu)
+        return value.to(device, non_blocking=value.is_cpu)
     if hasattr(value, "to"):
         return value.to(device)
     return map_leaves(lambda leaf: to_device(leaf, device) if hasattr(leaf, "to") else leaf, value)
 
 
+def _is_pageable(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_plain and tensor.is_cpu and not tensor.is_pinned()
+
+
 def predict(model: nn.Module, input: Any, device: torch.device) -> Tensor:
-    """The model's output for a batch's input, or the output's `logits` if it has them."""
+    """The model's logits for a batch's input."""
+    return logits_of(run_model(model, input, device))
+
+
+def run_model(model: nn.Module, input: Any, device: torch.device) -> Any:
     # A tokenizer's mapping has a `to` of its own, which waits for the GPU and works in place.
     input = to_device(dict(input) if isinstance(input, Mapping) else input, device)
     if type(input) in (tuple, list):
-        output = model(*input)
-    else:
-        output = model(**input) if isinstance(input, Mapping) else model(input)
-    return logits_of(output)
+        return model(*input)
+    return model(**input) if isinstance(input, Mapping) else model(input)
 
 
-def logits_of(output: Any) -> Tensor:
-    if isinstance(output, Mapping) and "logits" in output:
-        return output["logits"]
+def logits_of(output: Any, keys: Sequence[str] = ("logits", "out")) -> Tensor:
+    """Transformers' models call them `logits`, and torchvision's segmentation models `out`."""
+    if isinstance(output, Mapping):
+        for key in keys:
+            if key in output:
+                return output[key]
     return getattr(output, "logits", output)

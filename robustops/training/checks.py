@@ -29,6 +29,12 @@ def check_settings(trainer: "Trainer") -> None:
         )
     if trainer.max_grad_norm is not None and not trainer.max_grad_norm > 0:
         raise ValueError(f"max_grad_norm must be positive, got {trainer.max_grad_norm}")
+    if trainer.scheduler_interval not in (None, "step", "epoch"):
+        raise ValueError(
+            f'scheduler_interval must be "step" or "epoch", got {trainer.scheduler_interval!r}'
+        )
+    if trainer.skip_non_finite is False and trainer.precision == torch.float16:
+        raise ValueError("float16 needs skip_non_finite, since its loss scale overflows by design")
     averager = trainer.averager
     if averager and set(averager.model.parameters()).isdisjoint(trainer.model.parameters()):
         raise ValueError("the averager was built on another model than the one to be trained")
@@ -66,6 +72,7 @@ def check_run(
             "a val_loader": val_loader is not None,
             "a checkpoint": trainer.checkpoint is not None,
             "an averager": trainer.averager is not None,
+            "skip_non_finite": trainer.skip_non_finite,
         },
     )
     if epochs is None and steps is None:

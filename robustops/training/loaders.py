@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 
 def sampler_of(loader: Any) -> Any:
@@ -17,6 +17,30 @@ def length_of(loader: Any) -> int | None:
         return len(loader)
     except TypeError:  # a DataLoader has __len__ even when its dataset has none
         return None
+
+
+def has_rows_by_index(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def indices_of(loader: DataLoader) -> Any:
+    """What gives the loader the indices of each batch."""
+    return getattr(loader, _index_source(loader))
+
+
+def with_indices(loader: DataLoader, indices: Any) -> DataLoader:
+    # Persistent workers that have started would go on reading the old indices.
+    return _altered(loader, **{_index_source(loader): indices}, _iterator=None)
+
+
+def for_one_batch(loader: DataLoader, rows: list[Any]) -> DataLoader:
+    """A loader of these rows alone, which leaves the original's generator and workers be."""
+    return _altered(
+        with_indices(loader, [rows]),
+        num_workers=min(loader.num_workers, 1),
+        persistent_workers=False,
+        generator=None,
+    )
 
 
 def with_fresh_workers(loader: Any) -> Any:

@@ -15,14 +15,18 @@ from robustops.training.accumulation import (
     LossFunction,
     accumulate,
     check_reduction,
+    fitted,
     formula,
     is_cross_entropy,
+    is_users_function,
     option,
 )
-from robustops.training.batches import Batch, predict, to_device
-from robustops.training.scoring import RowLoss, score_rows
+from robustops.training.batches import Batch, logits_of, predict, run_model, to_device
+from robustops.training.probing import RefuseBroadcast
+from robustops.training.row_losses import is_elementwise, task_of
+from robustops.training.scoring import RowLoss
 
-_BINARY_CROSS_ENTROPIES = (nn.BCEWithLogitsLoss.forward, F.binary_cross_entropy_with_logits)
+_MULTI_LABEL = (nn.MultiLabelSoftMarginLoss.forward, F.multilabel_soft_margin_loss)
 
 
 class Objective:
@@ -52,6 +56,8 @@ class Objective:
         # A group criterion is exact across ranks by itself, and accumulating would make it lagged.
         self._is_exact_alone = ranks.world_size() == 1 or self.weighting is not None
         self.ignore_index: int = option(criterion, "ignore_index", -100)
+        self._is_users_function = self._may_broadcast = is_users_function(criterion)
+        self._is_elementwise = task_of(criterion) not in (None, "classes")
 
     def split(self, batches: list[Batch], accumulating: bool) -> AbstractContextManager[Any]:
         """The context of one step, which yields the function that `loss` needs."""
@@ -65,28 +71,48 @@ class Objective:
         return accumulate(self.criterion, [batch.target for batch in batches], groups)
 
     def loss(self, criterion: LossFunction, batch: Batch) -> Tensor:
-        output = predict(self.models[0], batch.input, self.device)
+        output = run_model(self.models[0], batch.input, self.device)
+        # A user's function may want the `aux` beside a segmentation model's `out`.
+        output = logits_of(output, ["logits"]) if self._is_users_function else logits_of(output)
         if self._debiases:
             options = {"group": batch.group} if self._uses_groups else {}
             prior = to_device(batch.prior, self.device)
             return criterion(output, batch.target, self._bias_logits(batch), prior=prior, **options)
         if batch.prior is not None or len(batch.bias_logits) > 0:
             raise ValueError("a batch's bias_logits and prior need biased_models or a GGDLoss")
-        if self._uses_groups:
-            return criterion(output, batch.target, batch.group)
-        return criterion(output, batch.target)
+        labels = (batch.target, batch.group) if self._uses_groups else (batch.target,)
+        if self._is_elementwise:
+            return criterion(output, fitted(self.criterion, output, batch.target))
+        if self._may_broadcast and isinstance(output, Tensor) and output.numel() > 1:
+            self._may_broadcast = output.shape[0] == 1  # one sample cannot show it
+            if output.shape != batch.target.shape and is_elementwise(output, batch.target):
+                with RefuseBroadcast(output, batch.target):
+                    return criterion(output, *labels)
+        return criterion(output, *labels)
 
     def validation_loss(self) -> RowLoss:
-        """The plain loss of the task, with no weights, margins or smoothing."""
-        if isinstance(self.criterion, GGDLoss):
-            return "sigmoid" if self.criterion.is_binary else "softmax"
-        if isinstance(self.criterion, Criterion) or is_cross_entropy(self.criterion):
+        """The plain loss of the criterion's task, with no weights, margins or smoothing."""
+        criterion = self.criterion
+        if isinstance(criterion, GGDLoss) and criterion.is_binary:
+            return "sigmoid"
+        if isinstance(criterion, Criterion):
+            return getattr(criterion, "loss", "softmax")
+        if is_cross_entropy(criterion):
             return "softmax"
-        return "sigmoid" if formula(self.criterion) in _BINARY_CROSS_ENTROPIES else self._by_row
+        if task_of(criterion) == "logits" or formula(criterion) in _MULTI_LABEL:
+            return "sigmoid"
+        return criterion if self._is_elementwise else self._by_row
 
     def _by_row(self, output: Tensor, target: Tensor) -> Tensor:
+        """A function has no task to ask for, so whole numbers are read as classes."""
         if not target.is_floating_point():
-            return score_rows(output, target, "softmax", self.ignore_index).loss
+            if not is_elementwise(output, target):
+                return cross_entropy(
+                    output, target, ignore_index=self.ignore_index, reduction="none"
+                )
+            logits = output.to(torch.promote_types(output.dtype, torch.float32))
+            target = target.reshape(logits.shape).to(logits.dtype)
+            return F.binary_cross_entropy_with_logits(logits, target, reduction="none")
         try:
             return torch.vmap(self.criterion)(output.unsqueeze(1), target.unsqueeze(1))
         except RuntimeError as error:

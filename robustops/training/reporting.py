@@ -1,5 +1,6 @@
 """Feeds the history, the progress bar and the user's logger without waiting for the device."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from robustops.training.history import FIGURES, History
 from robustops.training.objective import Objective
 from robustops.training.results import Evaluation
 
-Log = Callable[[dict[str, float], int], object]
+type Log = Callable[[dict[str, float], int], object]
 
 
 class Reporter:
@@ -106,6 +107,18 @@ class Reporter:
                 self._show(**{name: f"{getattr(result, name):.1%}"})
         if self._log is not None:
             self._log({"val/loss": result.loss, **figures}, self._history.steps)
+
+    def conclude(self, origin: str) -> None:
+        """Say which weights the model holds, and how they did on validation."""
+        history, shown = self._history, []
+        for name in FIGURES if history.result else ():
+            if not math.isnan(value := getattr(history.result, name)) or name == "loss":
+                style = ".1%" if name.endswith("accuracy") else ".4g"
+                shown.append(f"{name.replace('_', ' ')} {value:{style}}")
+        line = f"The model holds the {history.weights} weights{origin}."
+        line += f" On validation: {', '.join(shown)}." if shown else ""
+        line += f" Steps skipped: {len(history.skipped_steps)}." if history.skipped_steps else ""
+        self.say(line)
 
     def say(self, message: str) -> None:
         if not self._bar.disable:

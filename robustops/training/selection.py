@@ -10,15 +10,21 @@ from robustops.training.history import FIGURES
 from robustops.training.results import Evaluation
 from robustops.training.trees import snapshot
 
-SelectBy = (
-    Literal["worst_group_accuracy", "balanced_accuracy", "accuracy", "loss", "last"]
+type SelectBy = (
+    Literal[
+        "worst_group_accuracy", "balanced_accuracy", "accuracy", "worst_group_loss", "loss", "last"
+    ]
     | Callable[[Evaluation], float]
     | None
 )
 
 
 class Selection:
-    """Tracks the best validation, and keeps the weights of `model` from it if there is one."""
+    """Tracks the best validation, and keeps the weights of `model` from it if there is one.
+
+    Attributes:
+        by_task: false in a run that 0.2 began, whose best score was of that release's figures.
+    """
 
     def __init__(self, model: nn.Module | None, select_by: SelectBy, patience: int | None) -> None:
         names = (*FIGURES, "last")
@@ -28,7 +34,7 @@ class Selection:
             model = select_by = None
         self._model, self._select_by, self._patience = model, select_by, patience
         self._best: tuple[float, float] | None = None
-        self._since_best = 0
+        self._since_best, self.by_task = 0, True
         self.weights: dict[str, Any] | None = None
 
     @property
@@ -39,17 +45,22 @@ class Selection:
         """Higher is better."""
         if callable(self._select_by):
             return float(self._select_by(result))
-        if self._select_by is None:
-            figures = (result.worst_group_accuracy, result.balanced_accuracy)
-            return next((figure for figure in figures if not math.isnan(figure)), -result.loss)
-        if self._select_by == "loss":
+        was_by_loss = not self.by_task and self._best is not None and len(set(self._best)) == 1
+        if self._select_by == "loss" or (self._select_by is None and was_by_loss):
             return -result.loss
-        if math.isnan(figure := getattr(result, self._select_by)):
-            raise ValueError(
-                f"select_by={self._select_by!r} needs validation batches with class targets, "
-                "and with groups for the worst group"
+        if self._select_by is None:
+            figures = (
+                result.worst_group_accuracy,
+                result.balanced_accuracy,
+                -result.worst_group_loss,
             )
-        return figure
+            return next((figure for figure in figures if not math.isnan(figure)), -result.loss)
+        if math.isnan(figure := getattr(result, self._select_by)) and not math.isnan(result.loss):
+            raise ValueError(
+                f"select_by={self._select_by!r} needs validation batches with class targets for "
+                "an accuracy, and with groups for the worst group"
+            )
+        return -figure if self._select_by == "worst_group_loss" else figure
 
     def offer(self, result: Evaluation) -> bool:
         """Whether this is the best so far. Accuracies often tie; the loss then decides."""
@@ -64,8 +75,13 @@ class Selection:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "since_best": self._since_best, "weights": self.weights}
+        return {
+            "best": self._best,
+            "since_best": self._since_best,
+            "weights": self.weights,
+            "by_task": self.by_task,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._since_best = state["best"], state["since_best"]
-        self.weights = state["weights"]
+        self.weights, self.by_task = state["weights"], state.get("by_task", self._best is None)

@@ -4,12 +4,14 @@ import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from robustops.training import ranks
-from robustops.training.loaders import length_of, sampler_of, with_fresh_workers
+from robustops.training import ranks, splitting
+from robustops.training.loaders import has_rows_by_index, length_of, sampler_of, with_fresh_workers
 from robustops.training.randomness import RandomState
 
 
@@ -18,14 +20,27 @@ class StepStream:
 
     Neither a shuffle in progress nor the generators in a loader's workers can be saved. So the
     state is the one that the epoch began with, and a resumed epoch reads its used batches again.
+
+    Args:
+        needs_own_rows: whether each rank is to train on other rows than the rest.
+        needs_equal_steps: whether each step must have as many micro-batches on every rank.
     """
 
     def __init__(
-        self, loader: Iterable[Any], accumulation_steps: int, *, epoch: int, resumable: bool
+        self,
+        loader: Iterable[Any],
+        accumulation_steps: int,
+        *,
+        epoch: int,
+        needs_own_rows: bool,
+        needs_equal_steps: bool,
     ) -> None:
-        if resumable:  # the generators of persistent workers depend on every earlier epoch
-            loader = with_fresh_workers(loader)
+        # The generators of persistent workers depend on every earlier epoch, so they could not
+        # resume, and their copy of the dataset would miss set_epoch.
+        loader = with_fresh_workers(loader)
         self.epoch = epoch
+        self._needs_own_rows, self._needs_equal_steps = needs_own_rows, needs_equal_steps
+        self._splits_batches: bool | None = None if needs_own_rows else False
         self._batches_per_epoch = length_of(loader)
         self._loader, self._accumulation_steps = loader, accumulation_steps
         samplers = [getattr(loader, "batch_sampler", None), sampler_of(loader)]
@@ -40,6 +55,8 @@ class StepStream:
                 f"every rank needs the same number of training batches, but they have {lengths}; "
                 "shard with BalancedSampler or DistributedSampler"
             )
+        is_sure = isinstance(loader, list | tuple) or (has_rows_by_index(loader) and lengths[0])
+        self._may_end_apart = len(lengths) > 1 and not all(ranks.from_all_ranks(bool(is_sure)))
 
     @property
     def epochs_begun(self) -> int:
@@ -57,6 +74,9 @@ class StepStream:
         return self._steps_taken == self.steps_per_epoch
 
     def __iter__(self) -> Iterator[list[Any]]:
+        if self._splits_batches is None:
+            with self.preview() as loader:
+                self._splits_batches = splitting.draws_same_rows(loader)
         if self._epoch_start is None:
             self._set_epoch()
             self._epoch_start = self._order_state()
@@ -71,18 +91,30 @@ class StepStream:
                     f"train_loader ended after {replayed} steps, "
                     f"but the checkpoint is {self._steps_taken} steps into its epoch"
                 )
-        for step in steps:
+        for step in self._in_step_with_all_ranks(steps) if self._may_end_apart else steps:
+            if self._needs_own_rows:
+                self._check_own_rows(step)
             self._steps_taken += 1
             yield step
         if self._steps_taken == 0:
             raise ValueError("train_loader gave no batches")
         self.epoch, self._steps_taken, self._epoch_start = self.epoch + 1, 0, None
 
+    @contextmanager
+    def preview(self) -> Iterator[Any]:
+        """The loader, to be read with no effect on what the run will draw."""
+        state = self._order_state()
+        try:
+            self._set_epoch()
+            yield self._loader
+        finally:
+            self._load_order_state(state)
+
     def next_epoch_batches(self) -> Iterator[Any]:
         """The batches of the epoch after the last one that was begun."""
         self.epoch, self._steps_taken, self._epoch_start = self.epochs_begun, 0, None
         self._set_epoch()
-        yield from self._loader
+        yield from self._own_loader()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -90,17 +122,53 @@ class StepStream:
             "steps_taken": self._steps_taken,
             "epoch_start": self._epoch_start,
             "now": self._order_state(),
+            "splits_batches": self._splits_batches,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load_order_state(state["now"])
         self.epoch, self._steps_taken = state["epoch"], state["steps_taken"]
         self._epoch_start = state["epoch_start"]
+        self._splits_batches = state.get("splits_batches", self._splits_batches)
+
+    def _own_loader(self) -> Any:
+        loader: Any = self._loader
+        return splitting.with_split_batches(loader) if self._splits_batches else loader
 
     def _steps(self) -> Iterator[list[Any]]:
-        batches = iter(self._loader)
+        batches = iter(self._own_loader())
         while step := list(itertools.islice(batches, self._accumulation_steps)):
             yield step
+
+    def _check_own_rows(self, first_step: list[Any]) -> None:
+        self._needs_own_rows = False
+        if not self._splits_batches and splitting.is_same_on_all_ranks(first_step):
+            raise ValueError(
+                "every rank's train_loader gives the same batches, and only a DataLoader that "
+                f"batches rows by index can be split; {splitting.SHARD_ADVICE}, or in a stream "
+                "by torch.distributed.get_rank()"
+            )
+
+    def _in_step_with_all_ranks(self, steps: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        """Raise on all ranks where one would leave the rest waiting in a collective."""
+        # Counts that went through the GPU would make each step wait for it.
+        group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+        try:
+            for step in itertools.chain(steps, [[]]):
+                sizes = torch.zeros(ranks.world_size(), dtype=torch.int64, device="cpu")
+                sizes[ranks.rank()] = len(step) if self._needs_equal_steps else bool(step)
+                dist.all_reduce(sizes, group=group)
+                if sizes.min() < sizes.max():
+                    raise ValueError(
+                        f"train_loader ended on rank {int(sizes.argmin())} before it did on rank "
+                        f"{int(sizes.argmax())}, after {self._steps_taken} steps of the epoch; "
+                        "give every rank the same number of batches, or stop earlier with steps="
+                    )
+                if step:
+                    yield step
+        finally:
+            if group is not None and dist.is_initialized():
+                dist.destroy_process_group(group)
 
     def _set_epoch(self) -> None:
         source: Any

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,15 @@ from robustops.training import parallel
 from robustops.training.accumulation import LossFunction
 from robustops.training.batches import Unpack, read_batch
 from robustops.training.checks import check_optimizer, check_settings
+from robustops.training.divergence import Guard
 from robustops.training.groups import Names
 from robustops.training.history import History
+from robustops.training.modes import TrainingModes
 from robustops.training.objective import Objective
 from robustops.training.reporting import Log
 from robustops.training.run import Run
 from robustops.training.scoring import RowLoss
 from robustops.training.selection import SelectBy
-from robustops.training.trees import snapshot
 
 
 @dataclass(eq=False, repr=False)
@@ -30,21 +31,29 @@ class Trainer:
     """Trains a model with any robustops or torch criterion, in one process or under `torchrun`.
 
     Args:
+        model: trains in the modes that its parts have, or in training mode if all are in eval.
         optimizer: holds the parameters of the model and of the biased models.
+        criterion: a robustops criterion, a torch loss or a function of the output and the target.
         averager: updated after each step. `SWAD` also sees each validation loss and ends the run.
         biased_models: trained beside the model by `GGDLoss`, which wraps any other criterion.
         scheduler: stepped after each step; `ReduceLROnPlateau` after each validation.
+        scheduler_interval: `"epoch"` steps it after each epoch. By default a schedule that would
+            be over in the run's first steps is refused, and `"step"` lets it run.
         unpack: maps a loader's batch to `(input, target)`, `(input, target, group)` or a `Batch`.
         device: by default the model's if it is off the CPU, else this rank's GPU, else the CPU.
         precision: `torch.bfloat16`, or `torch.float16` with loss scaling, turns on autocast.
         accumulation_steps: the loader's batches in one step.
         max_grad_norm: clips each model's gradient to this norm.
+        skip_non_finite: skips a step whose loss or gradient is not finite, which makes each step
+            wait for a GPU. If false, an error names the step. By default true on the CPU and
+            in float16.
         compile: runs the models through `torch.compile`.
         val_every: steps between validations; by default one after each epoch.
         val_loss: `evaluate`'s `loss`; by default the plain loss of the criterion's task.
         select_by: the validation figure that picks the best weights, or a function of the
             `Evaluation` to maximise. By default the first that exists of worst-group accuracy,
-            balanced accuracy and loss. `"last"` keeps the last weights, even with an averager.
+            balanced accuracy, worst-group loss and loss. `"last"` keeps the last weights, even
+            with an averager.
         patience: stops after this many validations in a row that are not the best.
         group_names: for the history and the log.
         batch_norm_batches: the most training batches from which BatchNorm's statistics are
@@ -52,6 +61,7 @@ class Trainer:
         checkpoint: the file to save to. `fit` resumes from it if it exists.
         checkpoint_every: steps between saves; by default one after each epoch.
         log: called on rank 0 as `log(figures, step)`, each `log_every` steps and each validation.
+        log_every: steps between the logged training figures.
         progress: shows a progress bar on rank 0.
 
     >>> model = nn.Linear(4, 2)
@@ -69,11 +79,13 @@ class Trainer:
     averager: Averager | None = None
     biased_models: nn.Module | Sequence[nn.Module] = ()
     scheduler: LRScheduler | None = None
+    scheduler_interval: Literal["step", "epoch"] | None = None
     unpack: Unpack | None = None
     device: torch.device | str | None = None
     precision: torch.dtype = torch.float32
     accumulation_steps: int = 1
     max_grad_norm: float | None = None
+    skip_non_finite: bool | None = None
     compile: bool = False
     val_every: int | None = None
     val_loss: RowLoss | None = None
@@ -102,6 +114,7 @@ class Trainer:
         ]
         self.objective = Objective(self.criterion, called, self._device)
         self.scaler = torch.GradScaler(self._device.type, enabled=self.precision == torch.float16)
+        self.modes, self.guard = TrainingModes(self.models), self.new_guard()
         self.epochs_begun = 0
 
     def fit(
@@ -115,7 +128,11 @@ class Trainer:
         """Train for `epochs` epochs or `steps` steps, whichever ends first.
 
         Leaves in the model the averaged weights if there is an averager, else the best on
-        validation if there is any, else the last. `History.weights` says which.
+        validation if there is any, else the last. `History.weights` says which, and
+        `History.result` holds their validation figures.
+
+        Raises:
+            FloatingPointError: the run diverged. Nothing that is not finite was saved.
         """
         with torch.enable_grad(), Run(self, train_loader, val_loader, epochs, steps) as run:
             while not run.should_stop():
@@ -130,7 +147,7 @@ class Trainer:
                     if run.should_stop():
                         break
                 else:
-                    run.history.epochs += 1
+                    run.end_epoch()
                     if self.val_every is None:
                         run.validate()
                     if self.checkpoint_every is None:
@@ -139,27 +156,28 @@ class Trainer:
 
     def step(self, batches: list[Any]) -> Tensor | None:
         """One step on these micro-batches. Returns this rank's loss, or None if it was skipped."""
-        scaling = self.scaler.is_enabled()
-        criterion = self.objective.criterion
-        stateful = criterion if scaling and isinstance(criterion, nn.Module) else None
-        before = {} if stateful is None else snapshot(stateful.state_dict())
+        self.guard.begin_step()
         loss = self.backward(batches)
+        self.scaler.unscale_(self.optimizer)
+        groups = self.optimizer.param_groups
+        gradients = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        is_forward_finite, is_finite = self.guard.judge(loss, gradients)
+        if not is_finite:
+            # A bad input says nothing about the loss scale, which it would wear down to 0.
+            self.scaler.update(None if is_forward_finite else self.scaler.get_scale())
+            self.optimizer.zero_grad()
+            self.guard.undo_step(is_overflow=is_forward_finite and self.scaler.is_enabled())
+            return None
         if self.max_grad_norm is not None:
-            self.scaler.unscale_(self.optimizer)
             # Any other parameter's gradient is neither cleared nor unscaled.
-            optimized = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
+            optimized = {id(p) for group in groups for p in group["params"]}
             for model in self.models:
                 parameters = [p for p in model.parameters() if id(p) in optimized]
                 nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
-        scale = self.scaler.get_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if scaling and not self.scaler.get_scale() >= scale > 0:  # the gradient overflowed
-            if stateful is not None:
-                stateful.load_state_dict(before)
-            return None
-        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
+        if self.scheduler_interval != "epoch":
+            self.advance_schedule()
         if self.averager is not None:
             self.averager.update()
         return loss
@@ -178,6 +196,18 @@ class Trainer:
                     self.scaler.scale(share).backward()
                 shares.append(share.detach())
         return sum(shares[1:], shares[0])
+
+    def advance_schedule(self) -> None:
+        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+
+    def new_guard(self) -> Guard:
+        criterion, skips = self.objective.criterion, self.skip_non_finite
+        modules = list(map(parallel.unwrap, self.models))
+        modules += [criterion] if isinstance(criterion, nn.Module) else []
+        if skips is None:  # wherever it costs no further wait
+            skips = self._device.type == "cpu" or self.precision == torch.float16
+        return Guard(modules, self._device, skips)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == torch.float32:

@@ -1,8 +1,11 @@
 import itertools
 
 import pytest
+import torch
 
-from robustops.training.history import Curve
+from robustops.training import load_checkpoint, save_checkpoint
+from robustops.training.history import Curve, History, Validation
+from robustops.training.trees import leaves
 
 
 @pytest.mark.parametrize("width", [1, 100_000, 90_000])
@@ -15,3 +18,27 @@ def test_a_long_curve_stays_small_even_and_current(width):
         if step % 97 == 0:
             assert len({b - a for a, b in itertools.pairwise(curve.steps[:-1])}) == 1
     assert len(curve.steps) >= min(512, 2**20 // width) // 2
+
+
+def long_history(epochs, groups):
+    history = History(steps=epochs)
+    for step, row in enumerate(torch.rand(epochs, groups, dtype=torch.float64).tolist(), 1):
+        history.validations.append(Validation(step, 1, 0.5, 0.5, 0.1, row[: groups - step % 2], 2))
+        history.group_weights.append(step, row)
+    return history
+
+
+def test_the_stored_form_holds_no_python_number_for_each_group():
+    few, many = (len(leaves(long_history(60, groups).state_dict())) for groups in (2, 2000))
+    assert few == many
+
+
+@pytest.mark.parametrize("epochs", [0, 5])
+def test_the_stored_form_gives_the_history_back(epochs, tmp_path):
+    history, loaded = long_history(epochs, 7), History()
+    history.state_dict()
+    history.group_weights.append(9, [0.25] * 7)
+    history.result = Validation(9, 1, 0.5, 0.5, 0.1, [0.5], 2)
+    save_checkpoint(tmp_path / "run.pt", history=history)
+    load_checkpoint(tmp_path / "run.pt", history=loaded)
+    assert loaded == history

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from robustops.averaging import SWAD, WeightAverage
 from robustops.losses import GGDLoss, GroupDROLoss
 from robustops.training import BalancedSampler, Batch, Trainer, evaluate
+from robustops.training.batches import to_device
 from tests.training.problems import (
     CRITERIA,
     GROUPS,
@@ -134,6 +135,44 @@ def test_leaves_the_last_weights_if_asked(averaged, validation):
     assert torch.equal(weights_of(trainer), seen[-1])
     if validation:
         assert (history.stopped_by, history.best_step) == ("patience", history.steps - 2)
+
+
+@pytest.mark.parametrize("weights", ["averaged", "best", "last"])
+def test_the_result_is_that_of_the_weights_that_are_left(weights, capsys):
+    model = make_model(nn.BatchNorm1d(7))
+    options = {"averaged": {"averager": WeightAverage(model)}, "last": {"select_by": "last"}}
+    trainer = build(model, lr=1, val_every=2, progress=True, **options.get(weights, {}))
+    history = trainer.fit(BATCHES * 3 + MISLABELLED, VALIDATION, epochs=1)
+    expected = evaluate(model, VALIDATION)
+    assert (history.weights, history.result.loss) == (weights, expected.loss)
+    assert history.result.group_accuracy == expected.group_accuracy.tolist()
+    assert (history.result == history.validations[-1]) == (weights == "last")
+    shown = capsys.readouterr().err
+    assert f"On validation: loss {expected.loss:.4g}, accuracy {expected.accuracy:.1%}" in shown
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_checkpoint_does_not_change_a_run_with_persistent_workers(tmp_path):
+    def run(checkpoint):
+        trainer = build(checkpoint=checkpoint)
+        options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+        trainer.fit(DataLoader(TensorDataset(*make_data(32)), 8, True, **options), epochs=2)
+        return weights_of(trainer)
+
+    assert torch.equal(run(None), run(tmp_path / "run.pt"))
+
+
+@needs_cuda
+def test_a_pageable_batch_does_not_wait_for_the_gpu():
+    batch, device = torch.zeros(1 << 24), torch.device("cuda", 0)
+    to_device(batch, device)  # pinning memory for the first time does wait
+    matrix = torch.ones(8192, 8192, device=device)
+    torch.cuda.synchronize()
+    for _ in range(50):
+        matrix @ matrix
+    busy = torch.cuda.current_stream().record_event()
+    to_device(batch, device)
+    assert not busy.query()
 
 
 def test_patience_counts_validations_since_the_best():

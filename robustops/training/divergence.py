@@ -1,0 +1,233 @@
+"""Keeps a step that is not finite out of a run, and ends a run that keeps taking such steps."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from robustops.losses import Criterion
+from robustops.ops.shards import local_shard
+from robustops.training import ranks
+
+_MOST_IN_A_ROW, _MOST_AT_THE_END = 10, 3
+# Enough for a loss scale to fall from 2^16 to 2^-16.
+_MOST_OVERFLOWS_IN_A_ROW = 32
+# A larger buffer is a table or a mask, which is too dear to copy at each step.
+_LARGEST_STATISTIC = 1 << 16
+# A flag that left the device this many steps ago has long since arrived.
+_DELAY = 16
+_ADVICE = "look for NaN or infinity in the data, or lower the learning rate"
+
+
+class Statistics:
+    """What a forward pass may move: the modules' small buffers, and the state of criteria."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._slots = [
+            (module, name)
+            for module in nn.ModuleList(modules).modules()
+            for name in _statistic_names(module)
+        ]
+        # Some hold an infinity on purpose, as masks and the log of a zero weight do.
+        self._watched = [
+            (module, name)
+            for module, name in self._slots
+            if not isinstance(module, Criterion) and _is_finite(getattr(module, name))
+        ]
+        self._kept: list[tuple[list[tuple[nn.Module, str, Tensor]], Tensor]] = []
+
+    def watched(self) -> list[Tensor]:
+        tensors = (getattr(module, name) for module, name in self._watched)
+        return [tensor for tensor in tensors if tensor is not None]
+
+    def keep(self) -> None:
+        """Copy the present values, in one operation for each type."""
+        alike = defaultdict(list)
+        for module, name in self._slots:
+            if (tensor := getattr(module, name)) is not None:
+                alike[tensor.dtype, tensor.device].append((module, name, tensor))
+        self._kept = [
+            (slots, torch.cat([_flat(tensor) for *_, tensor in slots])) for slots in alike.values()
+        ]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for slots, copies in self._kept:
+            sizes = [tensor.numel() for *_, tensor in slots]
+            for (module, name, tensor), kept in zip(slots, copies.split(sizes), strict=True):
+                if (now := getattr(module, name)) is not tensor:  # the forward pass rebound it
+                    tensor = torch.empty_like(tensor, device=getattr(now, "device", None))
+                    setattr(module, name, tensor)
+                tensor.copy_(kept.view(tensor.shape))
+
+
+class Guard:
+    """Judges each step by its loss, its gradients and the statistics that it moved, on all ranks.
+
+    If `skips`, a step that fails is undone. Otherwise nothing is read from the device in time
+    for that, and a `FloatingPointError` names the step a little later.
+
+    Attributes:
+        steps: how many the run has taken or skipped.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device, skips: bool) -> None:
+        self._modules, self._device, self._skips = modules, device, skips
+        self._statistics = Statistics(modules)
+        self._finite_names = {name for name, tensor in self._weights() if _is_finite(tensor)}
+        self.steps = self._judged = self._skipped = self._in_a_row = self._overflows_in_a_row = 0
+        self._is_sound = torch.ones((), dtype=torch.bool, device=device)
+        self._sound_steps = torch.zeros((), dtype=torch.int64, device=device)
+        self._in_flight: tuple[int, Tensor, Any] | None = None
+
+    def begin_step(self) -> None:
+        if self._skips:
+            self._statistics.keep()
+
+    def judge(self, loss: Tensor, gradients: list[Tensor]) -> tuple[bool, bool]:
+        """Whether the step's forward pass was finite, and whether the whole step was."""
+        self.steps += 1
+        self._judged += 1
+        statistics = self._statistics.watched()
+        if not self._skips:
+            # The loss is left out: torch's mean over no rows is NaN, and does no harm.
+            self._is_sound &= self._size([*gradients, *statistics]) < math.inf
+            self._sound_steps += self._is_sound
+            if self._judged % _DELAY == 0:
+                self._receive()
+                self._send()
+            return True, True
+        sizes: Any = self._size([loss, *statistics]), self._size(gradients)
+        if ranks.world_size() > 1:
+            sizes = torch.stack([torch.as_tensor(size).float() for size in sizes])
+            dist.all_reduce(sizes)
+        forward, backward = map(math.isfinite, sizes)
+        if forward and backward:
+            self._in_a_row = self._overflows_in_a_row = 0
+        return forward, forward and backward
+
+    def undo_step(self, is_overflow: bool) -> None:
+        """An overflow under a loss scale is routine, and the scaler's to cure."""
+        self._statistics.restore()
+        self._overflows_in_a_row += is_overflow
+        self._in_a_row += not is_overflow
+        self._skipped += not is_overflow
+        if self._in_a_row >= _MOST_IN_A_ROW or self._overflows_in_a_row >= _MOST_OVERFLOWS_IN_A_ROW:
+            raise self._divergence()
+        if self._skipped == 1 and not is_overflow:
+            warnings.warn(
+                f"step {self.steps} was skipped, since its loss or gradient is not finite; "
+                "History.skipped_steps lists every such step",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def check(self) -> None:
+        """Raise unless every step so far was sound or undone. It waits for the device."""
+        if not self._skips:
+            self._send()
+            self._receive()
+
+    def check_weights(self) -> None:
+        """Raise unless the weights are fit to be saved or returned."""
+        self.check()
+        with ranks.failing_together():
+            for name, tensor in self._weights():
+                if name in self._finite_names and not _is_finite(tensor):
+                    raise FloatingPointError(
+                        f"{name.partition('.')[2]} is not finite after step {self.steps}, "
+                        f"so the weights were neither saved nor returned; {_ADVICE}"
+                    )
+
+    @property
+    def is_diverging(self) -> bool:
+        return self._in_a_row >= _MOST_AT_THE_END
+
+    def check_run(self) -> None:
+        """Raise if a run that has ended was diverging, or was mostly skipped."""
+        if self.is_diverging:
+            raise self._divergence()
+        if 2 * self._skipped > self._judged:
+            raise FloatingPointError(
+                f"{self._skipped} of {self._judged} steps were skipped, since their loss or "
+                f"gradient is not finite; {_ADVICE}"
+            )
+
+    def _divergence(self) -> FloatingPointError:
+        first = self.steps + 1 - self._in_a_row - self._overflows_in_a_row
+        return FloatingPointError(
+            f"the loss or the gradient is not finite at every step from {first} to {self.steps}. "
+            f"Those steps were skipped; {_ADVICE}"
+        )
+
+    def _weights(self) -> Iterable[tuple[str, Tensor]]:
+        modules = nn.ModuleList(self._modules)
+        yield from modules.named_parameters()
+        yield from modules.named_buffers()
+
+    @torch.no_grad()
+    def _size(self, tensors: list[Tensor]) -> Any:
+        """A number that is finite if the tensors and their squares, which Adam keeps, are."""
+        if self._device.type == "cpu":  # a third of the time of get_total_norm, for a small model
+            return sum(torch.linalg.vector_norm(_values(tensor)).item() for tensor in tensors)
+        norm = nn.utils.get_total_norm(list(map(_values, tensors)))
+        return norm.to(self._device, non_blocking=True)
+
+    def _send(self) -> None:
+        sound_steps = self._sound_steps.clone()
+        if ranks.world_size() > 1:
+            dist.all_reduce(sound_steps, dist.ReduceOp.MIN)
+        is_cuda = sound_steps.is_cuda
+        sound_steps = sound_steps.to("cpu", non_blocking=is_cuda)
+        copied = torch.cuda.current_stream(self._device).record_event() if is_cuda else None
+        self._in_flight = self._judged, sound_steps, copied
+
+    def _receive(self) -> None:
+        if self._in_flight is None:
+            return
+        judged, sound_steps, copied = self._in_flight
+        if copied is not None:
+            copied.synchronize()
+        if sound_steps < judged:
+            step = self.steps - self._judged + int(sound_steps) + 1
+            raise FloatingPointError(
+                f"step {step} was not finite, and has spoilt the model in memory; nothing from it "
+                f"or after it was saved. Pass skip_non_finite=True to skip such steps, or {_ADVICE}"
+            )
+
+
+def _statistic_names(module: nn.Module) -> list[str]:
+    buffers = [
+        name
+        for name, buffer in module.named_buffers(recurse=False)
+        if type(buffer) is Tensor
+        and buffer.layout == torch.strided
+        and buffer.numel() <= _LARGEST_STATISTIC
+    ]
+    return [*buffers, *module._state] if isinstance(module, Criterion) else buffers
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+
+
+def _values(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Tensor:
+        tensor = local_shard(tensor)
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+@torch.no_grad()
+def _is_finite(tensor: Tensor) -> bool:
+    """False also for a tensor that has no floating-point values to judge."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
+        return False
+    if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        return False
+    return math.isfinite(torch.linalg.vector_norm(local_shard(tensor)))

@@ -1,0 +1,94 @@
+"""Finds an imbalance that both the sampler and the criterion correct."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import WeightedRandomSampler
+
+from robustops.losses import GGDLoss, LogitAdjustedLoss, PairwiseMarginLoss
+from robustops.training.batches import Batch
+from robustops.training.importance import ImportanceWeightedLoss
+from robustops.training.sampling import BalancedSampler
+
+# Draws that follow the criterion's counts reach this log-likelihood ratio once in e^12 runs.
+_DECISIVE = 12
+_MOST_ROWS = 4096
+
+
+def may_correct_twice(sampler: Any, criterion: Any) -> bool:
+    is_balancing = isinstance(sampler, BalancedSampler | WeightedRandomSampler)
+    return is_balancing and _assumed_log_shares(_base(criterion)) is not None
+
+
+def check_corrected_once(sampler: Any, criterion: Any, batches: Iterable[Batch]) -> None:
+    """Raise if the labels that are drawn fit equal shares better than the criterion's counts.
+
+    The labels decide, since a sampler may balance something else, such as domains.
+    """
+    criterion = _base(criterion)
+    log_shares, by_group = _assumed_log_shares(criterion), criterion.uses_groups
+    assert log_shares is not None
+    is_drawn = log_shares.isfinite()
+    log_ratios = torch.where(
+        is_drawn, -is_drawn.double().sum(-1, keepdim=True).log() - log_shares, 0
+    )
+    evidence, rows = 0.0, 0
+    for batch in batches:
+        labels = batch.group if by_group else batch.target
+        if labels is None:
+            return
+        evidence += _evidence(log_ratios, labels, not by_group and _is_sigmoid(criterion))
+        rows += len(labels)
+        if evidence > _DECISIVE:
+            raise ValueError(
+                f"{type(sampler).__name__} has balanced the {'groups' if by_group else 'classes'}, "
+                f"so {type(criterion).__name__} would correct their imbalance a second time; "
+                "shuffle plainly, or train with a plain loss"
+            )
+        if evidence < -_DECISIVE or rows >= _MOST_ROWS:
+            return
+
+
+def _base(criterion: Any) -> Any:
+    return criterion.base if isinstance(criterion, GGDLoss) else criterion
+
+
+def _is_sigmoid(criterion: Any) -> bool:
+    return getattr(criterion, "loss", "softmax") == "sigmoid"
+
+
+def _assumed_log_shares(criterion: Any) -> Tensor | None:
+    """The shares of the classes or groups that the criterion's correction would make equal."""
+    terms = []
+    match criterion:
+        case ImportanceWeightedLoss():
+            weights = criterion.importance
+            terms = [torch.where(weights > 0, -weights.log(), -torch.inf)]
+        case LogitAdjustedLoss():
+            terms = [criterion.tau * criterion._log_prior]
+        case PairwiseMarginLoss():  # a margin alone, as LDAM's, is meant to go with resampling
+            terms = [] if criterion.logit_offset is None else [criterion.logit_offset]
+            terms += [] if criterion.row_weight is None else [-criterion.row_weight.log()]
+    if not terms:
+        return None
+    return torch.stack([term.detach().cpu().double() for term in terms]).sum(0).log_softmax(-1)
+
+
+def _evidence(log_ratios: Tensor, labels: Tensor, is_sigmoid: bool) -> float:
+    """The sum over the samples of their labels' mean log ratio. Each sample is one draw."""
+    if is_sigmoid:
+        positive = labels.double().reshape(len(labels), len(log_ratios.view(-1, 2)), -1)
+        no, yes = log_ratios.view(-1, 2, 1).unbind(1)
+        ratios, counted = no + (yes - no) * positive, positive >= 0
+    elif labels.is_floating_point():
+        if labels.shape[1:2] != log_ratios.shape:
+            return 0  # the criterion names the fault
+        ratios = labels.double().movedim(1, -1) @ log_ratios
+        counted = torch.ones_like(ratios, dtype=torch.bool)
+    else:
+        counted = (labels.long() >= 0) & (labels.long() < len(log_ratios))
+        ratios = log_ratios[labels.long() * counted]
+    ratios, counted = (each.reshape(len(labels), -1) for each in (ratios * counted, counted))
+    return float((ratios.sum(1) / counted.sum(1).clamp(min=1)).sum())
