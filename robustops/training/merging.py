@@ -8,9 +8,9 @@ from torch import Tensor
 
 type Scored = tuple[Tensor, Tensor, Tensor | None]
 
-_MAX_VALUES = 1 << 20
+_MAX_VALUES = 1 << 18
 _MAX_BATCHES = 256
-_LARGEST_SMALL_BATCH = _MAX_VALUES // 4
+_LARGEST_SMALL_BATCH = _MAX_VALUES // 8
 
 
 def merged(batches: Iterable[Scored]) -> Iterator[Scored]:

@@ -3,17 +3,15 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from robustops.kernels.dtypes import total_type
 from robustops.losses.counts import as_counts
-from robustops.ops.group_reduce import group_reduce
 from robustops.training import ranks, row_losses
 from robustops.training.batches import as_labels
 from robustops.training.groups import Names, as_names
 from robustops.training.results import Evaluation
 from robustops.training.scoring import LOSS_NAMES, RowLoss, Rows, score_rows
+from robustops.training.tallies import Tallies, added
 
 
 class GroupMetrics:
@@ -23,7 +21,7 @@ class GroupMetrics:
 
     Args:
         num_groups: by default the length of `group_names` or `train_counts`, or else the largest
-            id seen plus one, which makes each `update` wait for the device.
+            id seen plus one, which makes `update` wait for the device now and then.
         group_names, class_names: for the printed table. Several labels take one name each.
         train_counts: the groups' sizes in the training set, for `weighted_accuracy`.
         loss: the task. By default it is classification, and other targets are an error: class
@@ -81,10 +79,8 @@ class GroupMetrics:
 
     def reset(self) -> None:
         """Forget every batch so far."""
-        self._num_labels = 0
-        # Rows of summed loss, summed score and count. The last class holds the rows with none.
-        self._classes: Tensor | None = None
-        self._groups: Tensor | None = None
+        self._tallies: Tallies | None = None
+        self._num_labels, self._has_groups = 0, False
 
     @torch.no_grad()
     def update(self, output: Tensor, target: Any, group: Any = None) -> None:
@@ -93,32 +89,26 @@ class GroupMetrics:
             raise TypeError(f"the model's output must be a tensor, got {type(output).__name__}")
         target = as_labels(target, "target", output.device)
         rows = score_rows(output, target, self._loss, self._ignore_index)
-        if self._classes is not None:
-            if (group is None) != (self._groups is None):
-                raise ValueError("group was given with some batches and not with others")
-            if (before := self._classes.shape[1] - 1) != rows.num_classes:
-                raise ValueError(f"the output has {rows.num_classes} classes, but had {before}")
-        dtype = total_type(output.device)
-        score = None if rows.score is None else rows.score.to(dtype)
-        rows = Rows(rows.loss.to(dtype), score, *rows[2:])
-        label = rows.label
-        if label is None:
-            label = torch.zeros(len(rows.loss), dtype=torch.uint8, device=output.device)
-        classes = _tally(rows, label, rows.num_classes + 1)
+        tallies = self._tallies
+        if tallies is None:
+            tallies = Tallies(rows.num_classes, self._num_groups)
+        elif (group is not None) != self._has_groups:
+            raise ValueError("group was given with some batches and not with others")
+        elif (before := tallies.num_classes) != rows.num_classes:
+            raise ValueError(f"the output has {rows.num_classes} classes, but had {before}")
         if group is not None:
             group = _for_rows(as_labels(group, "group", output.device), rows)
-            num_groups = self._num_groups or _groups_seen(group, rows.counted)
-            self._groups = _add(self._groups, _tally(rows, group, num_groups))
-        self._classes, self._num_labels = _add(self._classes, classes), rows.num_labels
+        tallies.add(rows, group)
+        self._tallies, self._num_labels = tallies, rows.num_labels
+        self._has_groups = group is not None
 
     def compute(self) -> Evaluation:
         """The figures over every row so far. The metric can go on being updated."""
-        tallies = (self._classes, self._groups)
-        own = [None if each is None else each.cpu().double() for each in tallies], self._num_labels
+        own = (None, None) if self._tallies is None else self._tallies.read(), self._num_labels
         parts = ranks.from_all_ranks(own) if self._synchronize else [own]
         classes = groups = None
         for (more_classes, more_groups), _ in parts:
-            classes, groups = _add(classes, more_classes), _add(groups, more_groups)
+            classes, groups = added(classes, more_classes), added(groups, more_groups)
         num_labels = max(count for _, count in parts)
         if classes is None or classes[2].sum() == 0:
             raise ValueError("there is no row to evaluate: no batches, or only ignored targets")
@@ -145,15 +135,6 @@ class GroupMetrics:
         )
 
 
-def _tally(rows: Rows, ids: Tensor, size: int) -> Tensor:
-    losses = group_reduce(rows.loss, ids, size, mask=rows.counted)
-    if rows.score is None:
-        scores = torch.full_like(losses.sum, torch.nan)
-    else:
-        scores = group_reduce(rows.score, ids, size, mask=rows.counted).sum
-    return torch.stack([losses.sum, scores, losses.count])
-
-
 def _for_rows(group: Tensor, rows: Rows) -> Tensor:
     """The ids, if they are one per sample, and otherwise with one for each row."""
     shape = rows.loss.shape
@@ -167,21 +148,6 @@ def _for_rows(group: Tensor, rows: Rows) -> Tensor:
         f"group must have one id per sample, {tuple(shape[:1])}, or per row, {tuple(shape)}; "
         f"got shape {tuple(group.shape)}"
     )
-
-
-def _groups_seen(group: Tensor, counted: Tensor | None) -> int:
-    if counted is not None:
-        group = group.long() * (counted.flatten(1).any(1) if counted.ndim > group.ndim else counted)
-    return max(int(group.long().max()), 0) + 1 if group.numel() else 1
-
-
-def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
-    if left is None or right is None:
-        return right if left is None else left
-    if left.shape == right.shape:
-        return left + right
-    longer = right.shape[1] - left.shape[1]
-    return F.pad(left, (0, max(longer, 0))) + F.pad(right, (0, max(-longer, 0)))
 
 
 def _names(given: Names | None, size: int, kind: str) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustops.kernels.reference.ids import require
+from robustops.kernels.reference.ids import can_read, require
 from robustops.ops.cross_entropy import cross_entropy
 from robustops.training import row_losses
 
@@ -16,6 +16,7 @@ type RowLoss = Literal["softmax", "sigmoid", "squared", "vqa"] | Callable[[Tenso
 
 # Probabilities that were rounded to two decimals or to bfloat16 still count as a distribution.
 _SUM_TOLERANCE = 0.03
+_WIDE_ROW = 64  # numpy reads 64 floats at a time
 
 
 class Rows(NamedTuple):
@@ -66,9 +67,9 @@ def _indexed(output: Tensor, target: Tensor, loss: str | None, ignore_index: int
     counted = target != ignore_index
     if loss in ("sigmoid", "vqa"):
         logits = _widened(output)
-        picked = logits.gather(1, (target * counted).unsqueeze(1)).squeeze(1)
+        picked = _picked(logits, target * counted)
         losses = (F.softplus(logits).sum(1) - picked) / (1 if loss == "vqa" else num_classes)
-    top, predicted = output.max(1)
+    top, predicted = _top(output)
     return Rows(losses, (predicted == target) & ~top.isnan(), target, counted, num_classes)
 
 
@@ -89,9 +90,9 @@ def _soft(output: Tensor, target: Tensor, loss: str | None) -> Rows:
         losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none").sum(1)
     else:
         losses = cross_entropy(output, target, reduction="none")
-    top, predicted = output.max(1, keepdim=True)
-    score = (target.gather(1, predicted) * ~top.isnan()).squeeze(1)
-    best, label = target.max(1)
+    top, predicted = _top(output)
+    score = _picked(target, predicted) * ~top.isnan()
+    best, label = _top(target)
     num_classes = output.shape[1]
     return Rows(losses, score, label.masked_fill(best <= 0, num_classes), None, num_classes)
 
@@ -152,6 +153,21 @@ def _by_function(
         f"loss must return one value per row, {tuple(rows.loss.shape)}, "
         f"but returned the shape {tuple(losses.shape)}"
     )
+
+
+def _top(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest value or NaN, and its first place."""
+    is_wide = values.shape[1] >= _WIDE_ROW and values.stride(1) == 1
+    if not (is_wide and values.dtype == torch.float32 and can_read(values)):
+        return values.max(1)
+    # On the CPU numpy's argmax is vectorised, and torch's is not.
+    rows = values.movedim(1, -1).numpy(force=True)
+    places = torch.from_numpy(rows.argmax(-1))
+    return _picked(values, places), places
+
+
+def _picked(values: Tensor, places: Tensor) -> Tensor:
+    return values.gather(1, places.unsqueeze(1)).squeeze(1)
 
 
 def _like(output: Tensor, target: Tensor) -> Tensor:

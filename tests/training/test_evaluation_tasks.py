@@ -211,3 +211,25 @@ def test_wrong_lengths_in_later_batches_do_not_cancel_out():
     batches = [(torch.zeros(2, 2), [0] * size) for size in (2, 2, 1, 3)]
     with pytest.raises(ValueError, match=r"target .* shape \(1,\)"):
         evaluate(nn.Identity(), batches)
+
+
+def test_few_rows_of_many_classes_with_ties_and_nan():
+    logits, target = torch.randint(3, (600, 70)).float(), torch.randint(4, (600,))
+    target[::5], logits[1, 7] = -100, torch.nan
+    streamed = GroupMetrics()
+    for batch in zip(logits.split(2), target.split(2), strict=True):
+        streamed.update(*batch)
+    result = streamed.compute()
+    right = (logits.argmax(1) == target) & ~logits.isnan().any(1)
+    expected = [right[target == each].double().mean().item() for each in range(4)]
+    assert result.class_accuracy[:4].tolist() == pytest.approx(expected)
+    assert str(result) == str(streamed.compute()) == str(measure(logits, target))
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", "squared"])
+def test_large_and_small_updates_add_up(loss):
+    columns = torch.randn(30_000, 2), torch.rand(30_000, 2), torch.arange(30_000) // 9000
+    streamed = GroupMetrics(loss=loss)
+    for batch in zip(*(each.split([5, 9995, *[4000] * 5]) for each in columns), strict=True):
+        streamed.update(*batch)
+    assert str(streamed.compute()) == str(evaluate(nn.Identity(), [columns], loss=loss))
