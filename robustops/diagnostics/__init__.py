@@ -6,7 +6,8 @@ The tools that train take `(model, train, train_data, test_data)`:
 - `train(model, data)` builds its own optimiser and trains the model that it is given.
 - Data is a dataset of `(input, target[, group])` items, or a tuple of such columns, which reaches
   `train` as a `TensorDataset`. Tools that neither pick nor relabel rows also take a `DataLoader`.
-- `score(model, data)`, accuracy by default, judges a trained copy.
+- `score(model, data)`, judges a trained copy. By default it is the accuracy under `loss`, which is
+  `evaluate`'s, and R squared for `loss="squared"`.
 
 Every tool takes a `seed`, and leaves the model and the global random state as it found them, also
 after an exception. Every result prints as a table and has `plot(ax=None)`.

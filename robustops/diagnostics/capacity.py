@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import nn
+lazy from matplotlib.axes import Axes
 
 from robustops.diagnostics.data import Data, as_data
 from robustops.diagnostics.display import axes, progress_bar, table, train_and_test
 from robustops.diagnostics.runs import Train, fit_copy
-from robustops.diagnostics.scores import Score, error_rate, measure
+from robustops.diagnostics.scores import Score, choose_error, measure
 from robustops.diagnostics.seeds import seeded
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from robustops.training.scoring import RowLoss
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +42,7 @@ class CapacitySweep:
             ((str(capacity), f"{train:.4g}", f"{test:.4g}") for capacity, train, test in rows),
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw both errors against the capacity."""
         ax = axes(ax, "Capacity sweep", "capacity", "error")
         if self.peak is not None:
@@ -60,7 +59,8 @@ def capacity_sweep(
     test_data: Data,
     *,
     capacities: Iterable[float],
-    error: Score = error_rate,
+    loss: RowLoss | None = None,
+    error: Score | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> CapacitySweep:
@@ -68,6 +68,9 @@ def capacity_sweep(
 
     In double descent the test error falls, peaks where the model first fits the training data
     exactly, and falls again. Weight decay and early stopping flatten the peak.
+
+    The error is by default the share of wrong rows under `loss`, which is `evaluate`'s, and for a
+    regression that loss itself.
 
     >>> import torch
     >>> def train(model, data):
@@ -85,6 +88,7 @@ def capacity_sweep(
     result = CapacitySweep(np.unique(list(capacities)).tolist(), [], [])
     if not result.capacities:
         raise ValueError("capacities is empty")
+    error = choose_error(error, loss)
     train_data, test_data = as_data(train_data), as_data(test_data)
     for capacity in progress_bar("capacity sweep", progress, result.capacities):
         with seeded(seed, "model"):

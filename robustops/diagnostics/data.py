@@ -1,6 +1,6 @@
 """The forms that data may take, and the changes that the tools make to it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-Data = Dataset[Any] | DataLoader[Any] | tuple[Any, ...]
+from robustops.training.columns import as_array, columns_of, is_arrow
+
+type Data = Dataset[Any] | DataLoader[Any] | tuple[Any, ...]
 """A dataset of `(input, target[, group])` items, a tuple of such columns, or a loader."""
 
 BATCH_SIZE = 256
@@ -35,14 +37,26 @@ def as_data(data: Data) -> Any:
 def _as_tensor(column: Any) -> Tensor:
     if isinstance(column, Tensor):
         return column
-    array = np.array(column, order="C")
+    table = None if isinstance(column, Mapping) else columns_of(column)
+    if table is None:
+        name = "each column of data"
+        array = _numbers(as_array(column, name) if is_arrow(column) else np.asarray(column), name)
+    else:
+        # As a whole, a frame of several types would become an array of objects.
+        array = np.stack([_numbers(as_array(each, name), name) for name, each in table], 1)
+    tensor = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor.long()
+
+
+def _numbers(array: np.ndarray, name: str) -> np.ndarray:
+    if array.dtype == object:
+        array = np.array(array.tolist())
     if array.dtype.kind not in "biuf":
         raise TypeError(
-            f"each column of data must hold numbers of one type, not {array.dtype}; "
+            f"{name} must hold numbers, with none missing, not {array.dtype}; "
             "make_groups turns strings into ids"
         )
-    tensor = torch.from_numpy(array)
-    return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor.long()
+    return array
 
 
 def as_dataset(data: Data) -> Any:

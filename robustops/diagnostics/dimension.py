@@ -2,18 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import nn
+lazy from matplotlib.axes import Axes
 
 from robustops.diagnostics.data import Data, as_data
 from robustops.diagnostics.display import axes, progress_bar, table
 from robustops.diagnostics.runs import Train, borrowed, fit, fit_copy
-from robustops.diagnostics.scores import Score, accuracy, measure
+from robustops.diagnostics.scores import Score, choose_score, measure
 from robustops.diagnostics.subspace import Projection, RandomSubspace, trainable_size
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from robustops.training.scoring import RowLoss
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +33,7 @@ class IntrinsicDimension:
             ((str(dimension), f"{score:.4f}") for dimension, score in self.scores.items()),
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the score against the dimension."""
         ax = axes(ax, "Intrinsic dimension", "subspace dimension", "test score")
         ax.plot(list(self.scores), list(self.scores.values()), "o-", markersize=4)
@@ -59,7 +57,8 @@ def intrinsic_dimension(
     limit: int | None = None,
     tolerance: float = 0.1,
     projection: Projection = "fastfood",
-    score: Score = accuracy,
+    loss: RowLoss | None = None,
+    score: Score | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> IntrinsicDimension:
@@ -69,6 +68,9 @@ def intrinsic_dimension(
     d from `start`, at most to `limit` (by default all the parameters), then bisects until a
     dimension that fails is within the share `tolerance` of one that passes. Each step is one
     call of `train`. Short training overstates the result.
+
+    `score(model, data)` is by default the accuracy under `loss`, which is `evaluate`'s, and R
+    squared for `loss="squared"`.
 
     >>> import torch
     >>> def train(model, data):
@@ -92,6 +94,7 @@ def intrinsic_dimension(
             f"start ({start}), limit ({limit}) and the number of trainable parameters ({size}) "
             "must be at least 1"
         )
+    score = choose_score(score, loss)
     train_data, test_data = as_data(train_data), as_data(test_data)
     scores = {}
     with borrowed(model, seed), progress_bar("intrinsic dimension", progress) as bar:

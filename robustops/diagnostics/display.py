@@ -1,17 +1,15 @@
 """Tables, axes and progress bars shared by the results."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm.auto import tqdm
+lazy from matplotlib.axes import Axes
 
 from robustops.training.tables import aligned
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
-
-def progress_bar(name: str, show: bool, items: Iterable[Any] | None = None) -> "tqdm[Any]":
+def progress_bar(name: str, show: bool, items: Iterable[Any] | None = None) -> "tqdm[Any]":  # noqa: UP037
     return tqdm(items, desc=name, disable=not show, leave=False)
 
 
@@ -28,9 +26,7 @@ def pyplot() -> Any:
     return matplotlib.pyplot
 
 
-def axes(
-    ax: "Axes | None", title: str, xlabel: str, ylabel: str, rows: Collection[str] = ()
-) -> "Axes":
+def axes(ax: Axes | None, title: str, xlabel: str, ylabel: str, rows: Collection[str] = ()) -> Axes:
     """Label `ax`, or the axes of a new figure that has room for the names of its `rows`."""
     if ax is None:
         longest = max(map(len, rows), default=0)
@@ -46,7 +42,7 @@ def plain(name: object) -> str:
     return f" {text}" if text.startswith("_") else text
 
 
-def paired_bars(ax: "Axes", names: Sequence[str], series: dict[str, Sequence[float]]) -> None:
+def paired_bars(ax: Axes, names: Sequence[str], series: dict[str, Sequence[float]]) -> None:
     """Draw two horizontal bars for each name, the first name at the top."""
     for shift, (label, values) in zip((-0.2, 0.2), series.items(), strict=True):
         ax.barh([row + shift for row in range(len(names))], values, height=0.4, label=label)
@@ -56,7 +52,7 @@ def paired_bars(ax: "Axes", names: Sequence[str], series: dict[str, Sequence[flo
 
 
 def train_and_test(
-    ax: "Axes", x: Sequence[float], train: Sequence[float], test: Sequence[float]
+    ax: Axes, x: Sequence[float], train: Sequence[float], test: Sequence[float]
 ) -> None:
     ax.plot(x, train, "s-", markersize=4, label="train")
     ax.plot(x, test, "o-", markersize=4, label="test")

@@ -3,19 +3,16 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+lazy from matplotlib.axes import Axes
 
 from robustops.diagnostics.display import axes, plain, progress_bar, table
 from robustops.diagnostics.estimates import mean_and_error
-from robustops.diagnostics.runs import borrowed
+from robustops.diagnostics.runs import movable
 from robustops.diagnostics.seeds import make_generator
 from robustops.diagnostics.weights import LossFunction, flatten, length, loss_at
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +32,7 @@ class Flatness:
             ((f"{radius:g}", f"{rise:.4g}", f"{error:.2g}") for radius, rise, error in rows),
         )
 
-    def plot(self, ax: "Axes | None" = None, label: str | None = None) -> "Axes":
+    def plot(self, ax: Axes | None = None, label: str | None = None) -> Axes:
         """Draw the rise against the radius. Give one `ax` and a `label` each to compare models."""
         ax = axes(ax, "Flatness", "radius", "mean rise in loss")
         curve = ax.errorbar(self.radii, self.mean, self.standard_error, marker="o", capsize=3)
@@ -72,10 +69,10 @@ def flatness(
         raise ValueError(f"radii must be one or more finite numbers >= 0, not {distances}")
     if samples < 1:
         raise ValueError(f"samples must be at least 1, not {samples}")
-    centre = flatten(model.parameters())
-    generator = make_generator(seed, "directions", centre.device)
     rises = torch.zeros(math.ceil(samples / 2), len(distances), dtype=torch.float64)
-    with borrowed(model, seed):
+    with movable(model, seed):
+        centre = flatten(model.parameters())
+        generator = make_generator(seed, "directions", centre.device)
         loss = loss_at(model, loss_fn, centre, seed)
         for pair in progress_bar("flatness", progress, range(len(rises))):
             direction = torch.empty_like(centre).normal_(generator=generator)

@@ -4,11 +4,12 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+lazy from matplotlib.axes import Axes
 
 from robustops.diagnostics.data import Data, as_dataset, batches, targets_of, with_targets
 from robustops.diagnostics.display import axes, progress_bar
@@ -18,11 +19,9 @@ from robustops.diagnostics.seeds import make_generator, seeded
 from robustops.diagnostics.subspace import trainable_size
 from robustops.training.batches import predict
 from robustops.training.parallel import device_of
+from robustops.training.row_losses import is_elementwise
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Activation = Literal["identity", "softmax", "sigmoid"]
+type Activation = Literal["identity", "softmax", "sigmoid"]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda output: output,
@@ -46,7 +45,7 @@ class DegreesOfFreedom:
             f"{len(self.estimates)} samples) for {self.parameters} trainable parameters"
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each estimate, and their mean with its standard error."""
         title = f"Degrees of freedom ({self.parameters:,} parameters)"
         ax = axes(ax, title, "perturbation", "estimate")
@@ -75,8 +74,9 @@ def degrees_of_freedom(
     Each of the `samples` retrains a copy of `model`, from one seed, on Y + eps R with R standard
     normal, and gives <R, change in fit> / eps. The fit is the `activation` of the model's output
     on the training inputs. Class indices mean `"softmax"`: `train` then gets `(N, C)` soft
-    targets, perturbed so that each row still sums to 1, and eps is `epsilon`. Floating targets
-    mean `"identity"`, with eps = `epsilon` times their standard deviation.
+    targets, perturbed so that each row still sums to 1, and eps is `epsilon`. Integer 0 and 1 for
+    one logit or for several labels mean `"sigmoid"`. Floating targets mean `"identity"`, with
+    eps = `epsilon` times their standard deviation.
 
     >>> def train(model, data):
     ...     model.weight.data = torch.linalg.lstsq(*data[:]).solution.T
@@ -91,10 +91,9 @@ def degrees_of_freedom(
     dataset = as_dataset(data)
     with borrowed(model, seed):
         targets = targets_of(dataset)
-        activation = _choose_activation(activation, targets)
-        targets = _as_real(
-            targets, _outputs(copy.deepcopy(model).eval(), dataset, seed), activation
-        )
+        untrained = _outputs(copy.deepcopy(model), dataset, seed)
+        activation = _choose_activation(activation, targets, untrained)
+        targets = _as_real(targets, untrained, activation)
         if activation == "identity":
             epsilon *= float(targets.std(correction=0)) or 1.0
 
@@ -117,13 +116,23 @@ def degrees_of_freedom(
     return DegreesOfFreedom(float(mean), float(error), estimates, trainable_size(model))
 
 
-def _choose_activation(activation: Activation | None, targets: Tensor) -> Activation:
+def _choose_activation(
+    activation: Activation | None, targets: Tensor, output: Tensor
+) -> Activation:
     if activation in _ACTIVATIONS:
         return activation
     if activation is not None:
         raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}")
     if not targets.is_floating_point():
-        return "softmax"
+        if not is_elementwise(output, targets):
+            return "softmax"
+        if ((targets != 0) & (targets != 1)).any():
+            raise ValueError(
+                "targets with the output's shape must be 0 or 1; "
+                'for a regression on integers pass activation="identity"'
+            )
+        is_one_hot = output.ndim > 1 and output.shape[1] > 1 and (targets.sum(1) == 1).all()
+        return "softmax" if is_one_hot else "sigmoid"
     if targets.min() >= 0 and targets.max() <= 1:
         raise ValueError(
             "targets from 0 to 1 may be values or probabilities; say how the model's output "
@@ -134,6 +143,7 @@ def _choose_activation(activation: Activation | None, targets: Tensor) -> Activa
 
 @torch.no_grad()
 def _outputs(model: nn.Module, dataset: Any, seed: int) -> Tensor:
+    model.eval()
     with seeded(seed, "outputs"):  # Augmented inputs must be the same for every fit.
         return torch.cat([predict(model, batch[0], device_of(model)) for batch in batches(dataset)])
 
@@ -152,6 +162,8 @@ def _as_real(targets: Tensor, output: Tensor, activation: Activation) -> Tensor:
                     f"but range from {low} to {high}"
                 )
             targets = F.one_hot(targets.long(), num_classes).movedim(-1, 1)
+    if activation == "sigmoid" and ((targets < 0) | (targets > 1)).any():
+        raise ValueError('under "sigmoid" the targets must lie in [0, 1], with no ignored rows')
     if targets.squeeze().shape != output.squeeze().shape:
         raise ValueError(
             f"targets of shape {tuple(targets.shape)} do not match the model's output, "

@@ -2,19 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.data import Data
+from robustops.diagnostics.data import Data, batches
 from robustops.diagnostics.display import axes, paired_bars, table
 from robustops.diagnostics.runs import borrowed
-from robustops.diagnostics.scores import evaluate_alone
-from robustops.training import Evaluation
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from robustops.training import Evaluation, evaluate
+from robustops.training.batches import Unpack
+from robustops.training.groups import Names
+from robustops.training.scoring import RowLoss
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +50,9 @@ class GroupGap:
             "train acc": (self.train.accuracy, ".1%"),
             "test acc": (self.test.accuracy, ".1%"),
             "acc gap": (self.accuracy_gap, "+.1%"),
-            "train loss": (self.train.loss, ".3f"),
-            "test loss": (self.test.loss, ".3f"),
-            "loss gap": (self.loss_gap, "+.3f"),
+            "train loss": (self.train.loss, "#.3g"),
+            "test loss": (self.test.loss, "#.3g"),
+            "loss gap": (self.loss_gap, "+#.3g"),
         }
         cells = [
             ["-" if math.isnan(value) else format(value, style) for value in values.tolist()]
@@ -61,7 +61,7 @@ class GroupGap:
         rows = zip(self.names, *cells, strict=True)
         return table("Generalisation gap", ("group", *columns), rows)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each group's accuracy on both sets, or its loss if the task has no accuracy."""
         figure = "loss" if self.train.accuracy.isnan().all() else "accuracy"
         ax = axes(ax, "Generalisation gap", figure, "group (training rows)", self.names)
@@ -75,12 +75,23 @@ class GroupGap:
 
 
 def group_gap(
-    model: nn.Module, train_data: Data, test_data: Data, *, seed: int = 0, **options: Any
+    model: nn.Module,
+    train_data: Data,
+    test_data: Data,
+    *,
+    num_groups: int | None = None,
+    loss: RowLoss | None = None,
+    unpack: Unpack | None = None,
+    group_names: Names | None = None,
+    class_names: Names | None = None,
+    ignore_index: int | None = None,
+    synchronize: bool = False,
+    seed: int = 0,
 ) -> GroupGap:
     """Measure a trained model's held-out minus training loss and accuracy, for each group.
 
-    If the data has no groups, the classes serve. `options` go to `evaluate`: `num_groups`,
-    `group_names`, `unpack`, `loss` and the rest.
+    If the data has no groups, the classes serve. `num_groups`, `loss`, `unpack`, the names,
+    `ignore_index` and `synchronize` are `evaluate`'s, but by default one rank measures alone.
 
     >>> import torch
     >>> inputs, groups = torch.eye(2), torch.tensor([0, 1])
@@ -91,8 +102,18 @@ def group_gap(
     Sagawa et al., "Distributionally Robust Neural Networks for Group Shifts", 2020,
     arXiv 1911.08731.
     """
+    measure = partial(
+        evaluate,
+        num_groups=num_groups,
+        loss=loss,
+        unpack=unpack,
+        group_names=group_names,
+        class_names=class_names,
+        ignore_index=ignore_index,
+        synchronize=synchronize,
+    )
     with borrowed(model, seed):
-        train, test = (evaluate_alone(model, data, **options) for data in (train_data, test_data))
+        train, test = (measure(model, batches(data)) for data in (train_data, test_data))
     if bool(train.group_names) != bool(test.group_names):
         raise ValueError("train_data and test_data must both have groups, or neither")
     by = "group" if train.group_names else "class"

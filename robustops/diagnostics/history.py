@@ -3,20 +3,19 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
 from robustops.diagnostics.display import plain, pyplot
 from robustops.training import History
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 # Matplotlib's colours repeat after this many lines, and a legend then misleads.
 _MAX_NAMED_GROUPS = 10
 
 
-def plot_history(history: History) -> "Figure":
+def plot_history(history: History) -> Figure:
     """Draw what `Trainer.fit` recorded: the losses with SWAD's window, accuracy by group, and q.
 
     A panel for which the run has no figures is left out.
@@ -48,7 +47,7 @@ def plot_history(history: History) -> "Figure":
     return figure
 
 
-def _losses(ax: "Axes", history: History) -> None:
+def _losses(ax: Axes, history: History) -> None:
     ax.set_ylabel("loss")
     ax.plot(history.train_loss.steps, history.train_loss.values, color="silver", label="training")
     if history.validations:
@@ -59,13 +58,13 @@ def _losses(ax: "Axes", history: History) -> None:
         ax.axvline(history.best_step, color="grey", linestyle=":", label="selected")
 
 
-def _accuracies(ax: "Axes", history: History) -> None:
+def _accuracies(ax: Axes, history: History) -> None:
     ax.set_ylabel("validation accuracy")
     _by_group(ax, *_validated(history, "group_accuracy"), history.group_names, ".-")
     ax.plot(*_validated(history, "accuracy"), ".--", color="black", label="all rows")
 
 
-def _group_weights(ax: "Axes", history: History) -> None:
+def _group_weights(ax: Axes, history: History) -> None:
     ax.set_ylabel("group weight q")
     _by_group(ax, history.group_weights.steps, history.group_weights.values, history.group_names)
 
@@ -76,7 +75,7 @@ def _validated(history: History, figure: str) -> tuple[list[int], list[Any]]:
 
 
 def _by_group(
-    ax: "Axes",
+    ax: Axes,
     steps: Sequence[int],
     rows: Sequence[Sequence[float]],
     names: Sequence[str],

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
+lazy from matplotlib.axes import Axes
 
 from robustops.diagnostics.data import Data, as_data
 from robustops.diagnostics.display import axes, paired_bars, progress_bar, table
 from robustops.diagnostics.runs import Train, borrowed, fit_copy
-from robustops.diagnostics.scores import Score, accuracy, measure
+from robustops.diagnostics.scores import Score, choose_score, measure
 from robustops.diagnostics.weights import assign, redrawn
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from robustops.training.scoring import RowLoss
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +33,7 @@ class LayerRobustness:
             ),
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw both scores for each layer."""
         ax = axes(ax, "Layer robustness", "test score", "layer", rows=self.reinitialized)
         ax.axvline(self.trained, color="grey", linestyle="--", label="trained")
@@ -54,7 +53,8 @@ def layer_robustness(
     layers: Iterable[str] | None = None,
     draws: int = 5,
     initialize: Callable[[Any], object] | None = None,
-    score: Score = accuracy,
+    loss: RowLoss | None = None,
+    score: Score | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> LayerRobustness:
@@ -65,6 +65,9 @@ def layer_robustness(
     averages the score over `draws` of them. Buffers keep their trained values. `layers` names
     submodules, such as whole blocks; by default it is every module with parameters of its own.
     For a model trained already, let `train` load its checkpoint.
+
+    `score(model, data)` is by default the accuracy under `loss`, which is `evaluate`'s, and R
+    squared for `loss="squared"`.
 
     >>> import torch
     >>> def load(model, data):
@@ -88,9 +91,13 @@ def layer_robustness(
     names = [layers] if isinstance(layers, str) else list(layers)
     if not names or not all(parameters(model, name) for name in names):
         raise ValueError(f"layers must be one or more modules with parameters, not {names}")
+    score = choose_score(score, loss)
     train_data, test_data = as_data(train_data), as_data(test_data)
     with borrowed(model, seed), progress_bar("layer robustness", progress, range(draws)) as bar:
         trained = fit_copy(model, train, train_data, seed)
+        # In eval mode a layer may hold an adapter merged into its weights, or a cache of them.
+        trained.train()
+        model.train()
 
         def score_with_layer_of(source: nn.Module, name: str) -> float:
             with borrowed(trained.get_submodule(name), seed):

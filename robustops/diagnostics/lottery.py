@@ -4,20 +4,19 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
+lazy from matplotlib.axes import Axes
 
 from robustops.diagnostics.data import Data, as_data
 from robustops.diagnostics.display import axes, progress_bar, table
-from robustops.diagnostics.runs import Train, borrowed, fit
-from robustops.diagnostics.scores import Score, accuracy, measure
+from robustops.diagnostics.runs import Train, borrowed, fit, start_training
+from robustops.diagnostics.scores import Score, choose_score, measure
 from robustops.diagnostics.weights import assign, flatten, redrawn, slots, unflatten
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from robustops.training.scoring import RowLoss
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +47,7 @@ class LotteryTickets:
             ),
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw both scores against the share of weights left."""
         ax = axes(ax, "Lottery tickets", "weights left", "test score")
         ax.plot(self.remaining, self.ticket, "o-", label="ticket")
@@ -71,7 +70,8 @@ def lottery_tickets(
     rate: float = 0.2,
     parameters: Iterable[str] | None = None,
     initialize: Callable[[Any], object] | None = None,
-    score: Score = accuracy,
+    loss: RowLoss | None = None,
+    score: Score | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> LotteryTickets:
@@ -82,6 +82,9 @@ def lottery_tickets(
     Frozen parameters, such as a pretrained backbone's, are not redrawn. Weights are ranked
     together across `parameters`, by default the names of all trainable ones with two or more
     axes. It takes 2 (`rounds` + 1) calls of `train`.
+
+    `score(model, data)` is by default the accuracy under `loss`, which is `evaluate`'s, and R
+    squared for `loss="squared"`.
 
     >>> def train(model, data):
     ...     torch.nn.functional.cross_entropy(model(data[:][0]), data[:][1]).backward()
@@ -110,8 +113,10 @@ def lottery_tickets(
     def by_name(vector: Tensor) -> dict[str, Tensor]:
         return dict(zip(names, unflatten(vector, list(prunable)), strict=True))
 
+    score = choose_score(score, loss)
     train_data, test_data = as_data(train_data), as_data(test_data)
     with borrowed(model, seed):
+        start_training(model)  # Unmerges any adapter before the weights are masked or redrawn.
         for round in progress_bar("lottery tickets", progress, range(rounds + 1)):
             alive = lifetimes == round
             remaining.append(int(alive.sum()) / len(alive))

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+lazy from matplotlib.axes import Axes
 
 from robustops.diagnostics.data import Data, as_data, as_dataset, targets_of, with_targets
 from robustops.diagnostics.display import axes, progress_bar, table, train_and_test
 from robustops.diagnostics.runs import Train, borrowed, fit_copy
-from robustops.diagnostics.scores import Score, accuracy, measure
+from robustops.diagnostics.scores import Score, choose_score, measure
 from robustops.diagnostics.seeds import make_generator
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from robustops.training.scoring import RowLoss
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +31,7 @@ class RandomLabels:
             ((f"{share:.1%}", f"{train:.4f}", f"{test:.4f}") for share, train, test in rows),
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw both scores against the share of labels redrawn."""
         ax = axes(ax, "Random labels", "share of training labels redrawn", "score")
         train_and_test(ax, self.shares, self.train, self.test)
@@ -49,6 +46,7 @@ def random_labels(
     *,
     shares: Iterable[float] = (0.0, 0.25, 0.5, 0.75, 1.0),
     ignore_index: int = -100,
+    loss: RowLoss | None = None,
     score: Score | None = None,
     seed: int = 0,
     progress: bool = True,
@@ -56,7 +54,9 @@ def random_labels(
     """Train a copy of `model` for each share of the training labels redrawn at random.
 
     New labels are uniform over the classes in the training data, so some are right by chance.
-    Rows labelled `ignore_index` are left alone, and out of the default `score`, accuracy.
+    Rows labelled `ignore_index` are left alone, and out of the default `score`, which is the
+    accuracy under `loss`. With `"sigmoid"` each label is drawn on its own. With `"squared"` the new
+    targets are those of other samples, and the default score is R squared.
     A larger share extends a smaller one's rows. A model that fits all-random labels can memorise
     its data: its size does not explain why it generalises.
 
@@ -73,22 +73,35 @@ def random_labels(
     result = RandomLabels(sorted(map(float, shares)), [], [])
     if not result.shares or not all(0 <= share <= 1 for share in result.shares):
         raise ValueError(f"shares must be one or more numbers from 0 to 1, not {result.shares}")
-    score = score or partial(accuracy, ignore_index=ignore_index)
+    score = choose_score(score, None if score else loss, ignore_index)
     dataset, test_data = as_dataset(train_data), as_data(test_data)
     with borrowed(model, seed):
         targets = targets_of(dataset)
-        if targets.is_floating_point():
-            raise TypeError(f"random_labels needs class indices as targets, not {targets.dtype}")
-        labelled = targets.long() != ignore_index
-        labels = targets[labelled]
-        classes = labels.unique()
         generator = make_generator(seed, "labels")
-        drawn = classes[torch.randint(len(classes), labels.shape, generator=generator)]
+        if loss == "squared":
+            labelled = torch.ones(len(targets), dtype=torch.bool, device=targets.device)
+            labels, drawn = targets, targets[torch.randperm(len(targets), generator=generator)]
+        else:
+            labelled = targets.long() != ignore_index
+            labels = targets[labelled]
+            classes = _classes(labels, loss == "sigmoid" or targets[0].numel() == 1)
+            drawn = classes[torch.randint(len(classes), labels.shape, generator=generator)]
         ranks = torch.randperm(len(labels), generator=generator).to(labels.device)
         for share in progress_bar("random labels", progress, result.shares):
-            mixed = torch.where(ranks < round(share * len(labels)), drawn, labels)
-            noisy = with_targets(dataset, targets.masked_scatter(labelled, mixed))
+            is_redrawn = ranks < round(share * len(labels))
+            mixed = torch.where(is_redrawn.view(-1, *[1] * (labels.ndim - 1)), drawn, labels)
+            noisy = with_targets(dataset, targets.index_put((labelled,), mixed))
             trained = fit_copy(model, train, noisy, seed)
             result.train.append(measure(score, trained, noisy, seed))
             result.test.append(measure(score, trained, test_data, seed))
     return result
+
+
+def _classes(labels: Tensor, may_be_binary: bool) -> Tensor:
+    classes = labels.unique()
+    if labels.is_floating_point() and not (may_be_binary and set(classes.tolist()) <= {0, 1}):
+        raise TypeError(
+            f"random_labels needs class indices as targets, not {labels.dtype}; "
+            'pass loss="sigmoid" for several labels of 0 and 1, or "squared" for a regression'
+        )
+    return classes

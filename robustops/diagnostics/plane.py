@@ -2,21 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+lazy from matplotlib.axes import Axes
 
+from robustops.averaging.modules import modes_of, preserved_modes, set_modes
 from robustops.diagnostics.display import axes, plain, progress_bar, table
-from robustops.diagnostics.runs import back_up, borrowed
+from robustops.diagnostics.runs import back_up, movable
 from robustops.diagnostics.weights import LossFunction, assign, flatten, length, loss_at
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-Checkpoint = nn.Module | Mapping[str, Tensor]
+type Checkpoint = nn.Module | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class LossPlane:
     def _finite_losses(self) -> Tensor:
         return self.loss[self.loss.isfinite()]
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the contours, and the checkpoints on them."""
         ax = axes(ax, "Loss plane", "u", "v")
         from matplotlib.colors import BoundaryNorm
@@ -102,8 +101,9 @@ def loss_plane(
         raise ValueError(f"a plane needs three checkpoints, not {len(checkpoints)}")
     if resolution < 2 or not margin >= 0:
         raise ValueError(f"need resolution >= 2 and margin >= 0, not {resolution} and {margin}")
-    with borrowed(model, seed):
-        weights, buffers = _read(model, list(checkpoints.values()))
+    give_own_modes = partial(set_modes, modes_of(model))
+    with movable(model, seed):
+        weights, buffers = _read(model, list(checkpoints.values()), give_own_modes)
         origin = weights[0]
         basis = _orthonormal(origin, weights[1] - origin, weights[2] - origin)
         points = {}
@@ -131,13 +131,20 @@ def _saved_buffers(model: nn.Module) -> list[Tensor]:
 
 
 def _read(
-    model: nn.Module, checkpoints: Sequence[Checkpoint]
+    model: nn.Module, checkpoints: Sequence[Checkpoint], give_own_modes: Callable[[], None]
 ) -> tuple[list[Tensor], list[list[Tensor]]]:
-    """Return each checkpoint's parameters, as a vector, and its buffers."""
+    """Return each checkpoint's parameters, as a vector, and its buffers, as train mode has them."""
     weights, buffers = [], []
     original = back_up(model)
     for state in checkpoints:
-        model.load_state_dict(state.state_dict() if isinstance(state, nn.Module) else state)
+        if isinstance(state, nn.Module):
+            with preserved_modes(state):
+                state.train()
+                model.load_state_dict(state.state_dict())
+        else:
+            give_own_modes()  # A state dict is one that the model, as it was given, can load.
+            model.load_state_dict(state)
+            model.train()
         weights.append(flatten(model.parameters()))
         buffers.append([buffer.clone() for buffer in _saved_buffers(model)])
         # A later checkpoint may be the model itself, or share its memory.

@@ -5,19 +5,19 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
 
 import torch
 from torch import nn
+lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.data import Data, as_dataset, select
+from robustops.diagnostics.data import Data, as_dataset, batches, select
 from robustops.diagnostics.display import axes, progress_bar, table
 from robustops.diagnostics.runs import Train, borrowed, fit_copy
-from robustops.diagnostics.scores import evaluate_alone
 from robustops.diagnostics.seeds import make_generator
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from robustops.training import evaluate
+from robustops.training.batches import Unpack
+from robustops.training.scoring import RowLoss
 
 _FIRST_BLOCK = 64
 
@@ -53,7 +53,7 @@ class DescriptionLength:
             ((str(end), f"{bits:,.0f}", f"{rate:.3f}") for end, bits, rate in rows),
         )
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each block's cost per label."""
         ax = axes(ax, "Description length", "samples sent", "bits per label")
         edges = [self.ends[0] / 2, *self.ends]  # A log axis has no 0.
@@ -71,16 +71,19 @@ def description_length(
     data: Data,
     *,
     boundaries: Iterable[int] | None = None,
+    loss: RowLoss | None = None,
+    unpack: Unpack | None = None,
+    ignore_index: int | None = None,
     seed: int = 0,
     progress: bool = True,
-    **options: Any,
 ) -> DescriptionLength:
     """Measure the prequential code length of the labels, given the inputs.
 
     The samples are shuffled and cut at `boundaries` t1 < t2 < ..., by default 64, 128, 256 and so
     on. The first block costs t1 log2 C bits. Each later one costs the sum of -log2 p(y | x) under
     a copy of `model` trained on all the samples before it. The total bounds the labels'
-    Kolmogorov complexity, up to the length of the program. `options` go to `evaluate`.
+    Kolmogorov complexity, up to the length of the program. `loss`, `unpack` and `ignore_index`
+    are `evaluate`'s. The loss must be -log p; under `"sigmoid"` each label is coded on its own.
 
     >>> def train(model, data):
     ...     torch.nn.init.zeros_(model.weight)
@@ -101,16 +104,23 @@ def description_length(
         raise ValueError(f"boundaries must rise, from above 0 to the {size} samples, not {cuts}")
     # Sorted data would leave each block with classes that the model has never seen.
     order = torch.randperm(size, generator=make_generator(seed, "order"))
+    measure = partial(
+        evaluate, loss=loss, unpack=unpack, ignore_index=ignore_index, synchronize=False
+    )
     with borrowed(model, seed):
-        opening = evaluate_alone(model, select(dataset, order[: ends[0]]), **options)
-        num_classes = len(opening.class_counts)
+        opening = measure(model, batches(select(dataset, order[: ends[0]])))
+        if loss in ("sigmoid", "vqa") and not opening.num_labels:
+            raise ValueError(
+                f'{loss!r} gives no code for these targets; "sigmoid" needs a 0 or 1 for each logit'
+            )
+        num_classes = 2 if opening.num_labels else len(opening.class_counts)
         if num_classes < 2:
             raise ValueError("description_length codes class labels, and this task has no classes")
         labels, bits = [opening.count], [opening.count * math.log2(num_classes)]
         blocks = list(itertools.pairwise(ends))
         for sent, end in progress_bar("description length", progress, blocks):
             trained = fit_copy(model, train, select(dataset, order[:sent]), seed)
-            block = evaluate_alone(trained, select(dataset, order[sent:end]), **options)
+            block = measure(trained, batches(select(dataset, order[sent:end])))
             labels.append(block.count)
             bits.append(block.count * block.loss / math.log(2))
     return DescriptionLength(ends, labels, bits, num_classes)

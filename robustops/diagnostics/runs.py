@@ -13,7 +13,7 @@ from robustops.averaging.modules import preserved_modes
 from robustops.averaging.writing import Backup, holds
 from robustops.diagnostics.seeds import seeded
 
-Train = Callable[[Any, Any], object]
+type Train = Callable[[Any, Any], object]
 """`train(model, data)` builds its own optimiser and trains `model` in place."""
 
 
@@ -32,11 +32,32 @@ def borrowed(model: nn.Module, seed: int) -> Iterator[None]:
         backup.restore(only_changed=True)
 
 
+@contextmanager
+def movable(model: nn.Module, seed: int) -> Iterator[None]:
+    """As `borrowed`, for a tool that writes to the weights, which it does in train mode.
+
+    In eval mode a layer may hold an adapter merged into its weights, or a cache made from them.
+    """
+    with borrowed(model, seed):
+        model.train()
+        unmoved = back_up(model)
+        try:
+            yield
+        finally:
+            model.train()
+            unmoved.restore(only_changed=True)
+
+
+def start_training(model: nn.Module) -> None:
+    """Beside a layer in train mode, one in eval mode is taken to be frozen on purpose."""
+    if not any(module.training for module in model.modules()):
+        model.train()
+
+
 def fit(model: nn.Module, train: Train, data: object, seed: int) -> nn.Module:
     """Train `model` in place. Runs with one seed see the same batches and dropout masks."""
+    start_training(model)
     before = [parameter.detach().clone() for parameter in model.parameters()]
-    if not model.training:  # Otherwise a layer in eval mode, such as BatchNorm, is frozen.
-        model.train()
     with seeded(seed, "training"), torch.enable_grad():
         train(model, data)
     if any(weight.requires_grad and weight.isnan().any() for weight in model.parameters()):
@@ -44,12 +65,12 @@ def fit(model: nn.Module, train: Train, data: object, seed: int) -> nn.Module:
             "train(model, data) diverged and left NaN in the parameters, so any score would "
             "mislead. Lower its learning rate, or clip its gradients."
         )
-    if before and all(map(holds, model.parameters(), before)):
+    if before and all(map(holds, model.parameters(), before, strict=False)):
         raise RuntimeError(
             "train(model, data) left the parameters unchanged. It must take a step on the "
             "model that it is given, with an optimiser built from that model's parameters."
         )
-    return model.eval()
+    return model
 
 
 def fit_copy(model: nn.Module, train: Train, data: object, seed: int) -> nn.Module:

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from robustops.averaging.modules import acts_on_mode, modes_of, set_modes
 from robustops.diagnostics.fastfood import Fastfood
 from robustops.diagnostics.seeds import make_generator
 from robustops.diagnostics.weights import assign, slots, unflatten
 
-Projection = Literal["fastfood", "dense"]
+type Projection = Literal["fastfood", "dense"]
 
 
 class _Dense(nn.Module):
@@ -87,11 +88,14 @@ class RandomSubspace(nn.Module):
         dtype = torch.promote_types(first.dtype, torch.float32)
         self.coordinates = nn.Parameter(first.new_zeros(dimension, dtype=dtype))
         self.projection = kinds[projection](size, dimension, make_generator(seed, "projection"))
-        self.projection.to(first.device, dtype)
+        self.projection.to(first.device, dtype).train(model.training)
 
     def weights(self) -> dict[str, Tensor]:
         """Return w0 + P x by parameter name."""
-        initial: list[Tensor] = [self.model.get_parameter(name) for name in self._names]
+        return self._moved(self.model)
+
+    def _moved(self, model: nn.Module) -> dict[str, Tensor]:
+        initial: list[Tensor] = [model.get_parameter(name) for name in self._names]
         with torch.autocast(self.coordinates.device.type, enabled=False):
             offsets = unflatten(self.projection(self.coordinates), initial)
         return {
@@ -100,6 +104,11 @@ class RandomSubspace(nn.Module):
         }
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() and any(
+            acts_on_mode(module) and not module.training for module in self.model.modules()
+        ):
+            # Such a layer may have merged or cached the initial weights, and read no others.
+            return self.merged()(*args, **kwargs)
         # torch's own tying swaps a layer that is used twice two times, and then fails to undo it.
         weights = self.weights()
         placed = {place: weights[source] for place, source in self._sources.items()}
@@ -112,5 +121,8 @@ class RandomSubspace(nn.Module):
         for guard in guards:
             guard.remove()
         parameters = [model.get_parameter(name).requires_grad_() for name in self._names]
-        assign(parameters, self.weights().values())
+        modes = modes_of(model)
+        model.train()  # Unmerges any adapter, and drops any cache of the initial weights.
+        assign(parameters, self._moved(model).values())
+        set_modes(modes)
         return model

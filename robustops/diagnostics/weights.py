@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from robustops.averaging.writing import write
 from robustops.diagnostics.seeds import seeded
 
-LossFunction = Callable[[Any], Tensor | float]
+type LossFunction = Callable[[Any], Tensor | float]
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
@@ -53,11 +53,16 @@ def length(vector: Tensor) -> float:
 
 @torch.no_grad()
 def loss_at(model: nn.Module, loss_fn: LossFunction, weights: Tensor, seed: int) -> float:
-    """Move the model to `weights` and return its loss, on the same random draws each time."""
+    """Move the model to `weights` and return its loss, on the same random draws each time.
+
+    The model is in train mode before and after, as `movable` lends it.
+    """
     parameters = list(model.parameters())
     assign(parameters, unflatten(weights, parameters))
     with seeded(seed, "loss"):
-        loss = loss_fn(model.eval())
+        model.eval()
+        loss = loss_fn(model)
+        model.train()
     if isinstance(loss, Tensor) and loss.numel() != 1:
         raise ValueError(f"loss_fn must return a scalar, but returned shape {tuple(loss.shape)}")
     if isinstance(loss, Tensor) and loss.dtype in (torch.float16, torch.bfloat16):

@@ -28,7 +28,7 @@ def as_array(column: Any, name: str) -> np.ndarray:
     if isinstance(column, Tensor):
         # numpy has no bfloat16.
         column = (column.double() if column.is_floating_point() else column).numpy(force=True)
-    elif _is_arrow(column):
+    elif is_arrow(column):
         # Converted as it is, a dictionary's nulls would take one of its values.
         column = column.cast(column.type.value_type) if _is_dictionary(column) else column
         if column.null_count:
@@ -49,7 +49,7 @@ def as_array(column: Any, name: str) -> np.ndarray:
 
 def category_order(column: Any, name: str) -> list[Any] | None:
     """The categories of an ordered categorical, from the lowest; None for any other column."""
-    if _is_arrow(column := _arrow_inside(column)):
+    if is_arrow(column := _arrow_inside(column)):
         if not (_is_dictionary(column) and column.type.ordered):
             return None
         parts = [chunk.dictionary.drop_null() for chunk in getattr(column, "chunks", [column])]
@@ -80,7 +80,7 @@ def _arrow_inside(column: Any) -> Any:
     return getattr(column, "array", column).__arrow_array__()
 
 
-def _is_arrow(column: Any) -> bool:
+def is_arrow(column: Any) -> bool:
     return hasattr(type(column), "to_pylist") and hasattr(type(column), "null_count")
 
 

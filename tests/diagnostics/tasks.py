@@ -36,7 +36,7 @@ def trainer(steps=20, rate=0.05):
 def least_squares(model, data, ridge=0.0):
     inputs, targets = columns(data)
     gram = inputs.T @ inputs + ridge * torch.eye(inputs.shape[1])
-    model.weight.data = torch.linalg.solve(gram, inputs.T @ targets).view_as(model.weight)
+    model.weight.data = torch.linalg.solve(gram, inputs.T @ targets).t().reshape_as(model.weight)
 
 
 class Attention(nn.Module):

@@ -159,7 +159,9 @@ def test_softmax_regression_has_its_number_of_free_parameters():
     ("outputs", "targets", "options", "message"),
     [
         (1, [0.0, 1.0], {}, "activation="),
-        (1, [0, 1], {}, "one output"),
+        (1, [0, 1], {"activation": "softmax"}, "one output"),
+        (1, [0, 7], {}, "regression on integers"),
+        (1, [0, -100], {"activation": "sigmoid"}, "no ignored rows"),
         (3, [0, -100], {}, "no ignored rows"),
         (3, [2.0, 5.0], {}, "do not match"),
         (3, [0, 1], {"activation": "tanh"}, "activation must"),
