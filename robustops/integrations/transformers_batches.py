@@ -1,12 +1,14 @@
 """Finds the targets and groups in the batches of a Transformers model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import DataCollatorWithFlattening
+
+from robustops.integrations.transformers_groups import GroupReader
 
 # In a flattened batch, the example that each token came from.
 EXAMPLE_KEY = "robustops_example"
@@ -15,57 +17,73 @@ EXAMPLE_KEY = "robustops_example"
 class GroupCollator:
     """Wraps a collator: turns group names into ids, and keeps the groups of a flattened batch."""
 
-    def __init__(self, collator: Callable, column: str, names: Sequence[str]) -> None:
-        self.collator, self.column = collator, column
-        self.ids = {name: place for place, name in enumerate(names)}
+    def __init__(self, collator: Callable, read_group: GroupReader) -> None:
+        self.collator: Callable = (
+            collator.collator if isinstance(collator, GroupCollator) else collator
+        )
+        self.read_group = read_group
         # Trainer saves the collator's tokenizer with the model.
         self.tokenizer = getattr(collator, "tokenizer", None)
 
     def __call__(self, examples: list[Any]) -> Any:
-        has_groups = isinstance(examples[0], Mapping) and self.column in examples[0]
+        column = self.read_group.column
+        has_groups = isinstance(examples[0], Mapping) and column in examples[0]
         if has_groups:
-            examples = [{**example, self.column: self._id(example)} for example in examples]
+            examples = [{**example, column: self.read_group(example)} for example in examples]
         batch = self.collator(examples)
         if isinstance(self.collator, DataCollatorWithFlattening):
             lengths = [len(example["input_ids"]) for example in examples]
             batch[EXAMPLE_KEY] = torch.repeat_interleave(torch.tensor(lengths)).unsqueeze(0)
             if has_groups:
-                groups = (torch.as_tensor(example[self.column]) for example in examples)
-                batch[self.column] = torch.cat(list(map(Tensor.expand, groups, lengths)))[None]
-        elif has_groups and self.column not in batch:
+                groups = (torch.as_tensor(example[column]) for example in examples)
+                batch[column] = torch.cat(list(map(Tensor.expand, groups, lengths)))[None]
+        elif has_groups and column not in batch:
             # Putting it back would be wrong for a collator that sorts or filters its examples.
-            raise ValueError(f"the data collator dropped {self.column!r}; keep it in the batch")
+            raise ValueError(f"the data collator dropped {column!r}; keep it in the batch")
         return batch
 
-    def _id(self, example: Mapping[str, Any]) -> Any:
-        group = example.get(self.column)
-        if group is None:
-            raise ValueError(f"an example has no value for {self.column!r}")
-        if not isinstance(group, str):
-            return group
-        if group not in self.ids:
-            raise ValueError(f"{self.column!r} holds {group!r}, which is not in group_names")
-        return self.ids[group]
+
+class Alignment(NamedTuple):
+    """How the labels line up with the logits.
+
+    Attributes:
+        shift: Whether position t predicts label t + 1.
+        prefix: The positions before the first label's, such as prompt tuning's virtual tokens.
+    """
+
+    shift: bool = False
+    prefix: int = 0
+
+    def apply(self, per_token: Tensor, filler: int) -> Tensor:
+        """Moving the labels, and not slicing the logits, spares a copy of the logits' gradient."""
+        if per_token.ndim < 2 or self == Alignment():
+            return per_token
+        if not per_token.is_floating_point():
+            per_token = per_token.long()
+        ends = (self.prefix - self.shift, int(self.shift))
+        return F.pad(per_token.movedim(1, -1), ends, value=filler).movedim(-1, 1)
+
+
+def labels_of(batch: Mapping[str, Any]) -> Tensor:
+    labels = batch.get("labels", batch.get("shift_labels"))
+    if labels is None:
+        raise ValueError(f"a batch needs 'labels', but has only {list(batch)}")
+    return labels
 
 
 def read_labels(
-    batch: Mapping[str, Any], column: str, shift: bool, ignore_index: int
+    batch: Mapping[str, Any], column: str, alignment: Alignment, ignore_index: int
 ) -> tuple[Tensor, Tensor | None]:
     """The target of each position of the logits, and the group of each example or position."""
-    target, group = batch.get("shift_labels", batch.get("labels")), batch.get(column)
-    if target is None:
-        raise ValueError(f"a batch needs 'labels', but has only {list(batch)}")
-    if target.is_floating_point():
-        raise TypeError(
-            f"labels must be class or token ids, not {target.dtype}: GroupDROTrainer's loss is "
-            "cross-entropy, which does not fit regression or multi-label classification"
-        )
-    if group is not None and group.shape[1:] == (1,):
-        group = group.squeeze(1)
-    if shift:
-        # Moving the labels, and not slicing the logits, spares a copy of the logits' gradient.
-        if "shift_labels" not in batch:
-            target = F.pad(target[:, 1:].long(), (0, 1), value=ignore_index)
-        if group is not None and group.ndim > 1:
-            group = group.roll(-1, 1)
-    return target, group
+    if "shift_labels" in batch:
+        target = alignment._replace(shift=False).apply(batch["shift_labels"], ignore_index)
+    else:
+        target = alignment.apply(labels_of(batch), ignore_index)
+    if (group := batch.get(column)) is not None:
+        group = alignment.apply(group.squeeze(1) if group.shape[1:] == (1,) else group, 0)
+    return classes_first(target), group
+
+
+def classes_first(tensor: Tensor) -> Tensor:
+    """Transformers puts a sequence's classes last, and the losses take them in dimension 1."""
+    return tensor.transpose(1, 2) if tensor.ndim == 3 else tensor

@@ -1,15 +1,13 @@
-"""What a Transformers model's own loss does besides cross-entropy: its shift and its routers."""
+"""Calls a model as a loss needs it called, and reads its logits and its routers' losses."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
-from torch import Tensor
+from accelerate.utils.operations import ConvertOutputsToFp32
+from torch import Tensor, nn
 
-# Decoders that can generate, but whose own loss compares position t with label t.
-_ALIGNED_DECODERS = frozenset(
-    {"bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "cpmant", "flaubert", "marian"}
-    | {"mbart", "mvp", "pegasus", "plbart", "prophetnet", "trocr", "whisper", "xlm", "xlnet"}
-)
 # How the routers' outputs end, and the names under which models keep their weights.
 _ROUTER_WEIGHTS = {
     "aux_loss": ("router_aux_loss_coef", "aux_loss_coef"),
@@ -17,15 +15,30 @@ _ROUTER_WEIGHTS = {
 }
 
 
-def predicts_next_token(model: Any) -> bool:
-    """Whether the model's own loss compares position t with label t + 1."""
-    if not hasattr(model, "can_generate"):
-        raise ValueError(
-            f"{type(model).__name__} is no Transformers model, so pass shift_labels=True if it "
-            "predicts the next token's label, and False otherwise"
-        )
-    is_aligned = model.config.is_encoder_decoder or model.config.model_type in _ALIGNED_DECODERS
-    return model.can_generate() and not is_aligned
+def logits_of(outputs: Any) -> Tensor:
+    if not isinstance(outputs, Mapping) or outputs.get("logits") is None:
+        raise TypeError("the model must return a ModelOutput or a dict with 'logits'")
+    return outputs["logits"]
+
+
+@contextmanager
+def without_float32_copy(model: nn.Module) -> Iterator[None]:
+    """Keeps Accelerate's autocast around `forward`, but not its float32 copy of the outputs."""
+    prepared = vars(model).get("forward")
+    outer = inner = getattr(prepared, "__func__", prepared)
+    # A model that is prepared again, as by evaluating and then training, is wrapped again.
+    while isinstance(converter := getattr(outer, "__wrapped__", None), ConvertOutputsToFp32):
+        inner = converter.model_forward
+        outer = getattr(inner.__wrapped__, "__func__", inner.__wrapped__)
+    if prepared is None or inner is None:
+        yield
+        return
+    is_method = isinstance(prepared, MethodType)
+    vars(model)["forward"] = MethodType(inner, prepared.__self__) if is_method else inner
+    try:
+        yield
+    finally:
+        vars(model)["forward"] = prepared
 
 
 def router_loss(model: Any, outputs: Mapping[str, Any]) -> Tensor | None:
@@ -39,10 +52,16 @@ def router_loss(model: Any, outputs: Mapping[str, Any]) -> Tensor | None:
     return sum(terms[1:], terms[0]) if terms else None
 
 
+class UnknownRouterWeightError(ValueError):
+    """The model returns a router's loss, and does not say how much of it to add."""
+
+
 def _router_weight(model: Any, key: str, names: tuple[str, ...]) -> float:
     owners = [model, model.config.get_text_config()] if hasattr(model, "config") else [model]
     for owner in owners:
         for name in names:
             if hasattr(owner, name):
                 return getattr(owner, name)
-    raise ValueError(f"{type(model).__name__} returns {key}, but has no {names[0]} to weigh it by")
+    raise UnknownRouterWeightError(
+        f"{type(model).__name__} returns {key}, but has no {names[0]} to weigh it by"
+    )

@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from packaging.version import Version
 from transformers import DataCollatorWithFlattening, TrainerCallback, TrainingArguments
 
 from robustops import CheckpointError, CrossEntropyLoss, GroupDROLoss
-from robustops.integrations.transformers import CRITERION_FILE, GroupDROTrainer
+from robustops.integrations.transformers import GroupDROTrainer
+from robustops.integrations.transformers_checkpoints import CRITERION_FILE
 
 NAMES = ["web", "code", "rare"]
 VOCABULARY, STEP_SIZE, RATE = 11, 0.5, 0.1
@@ -61,7 +63,7 @@ def examples(count):
 def pad(rows):
     batch = {}
     for key in rows[0].keys() - {"text"}:
-        values = [torch.tensor(row[key]) for row in rows]
+        values = [torch.as_tensor(row[key]) for row in rows]
         filler = -100 if key == "labels" else 0
         is_sequence = values[0].ndim > 0
         batch[key] = (
@@ -193,7 +195,15 @@ def shifted_by_collator(rows):
         (examples(11), {"average_tokens_across_devices": False}, {}),
         (examples(11), {}, {"data_collator": shifted_by_collator}),
         (examples(11), {}, {"data_collator": DataCollatorWithFlattening()}),
-        (Stream(), {"max_steps": 2, "accelerator_config": {"dispatch_batches": False}}, {}),
+        pytest.param(
+            Stream(),
+            {"max_steps": 2, "accelerator_config": {"dispatch_batches": False}},
+            {},
+            marks=pytest.mark.skipif(
+                Version(transformers.__version__) < Version("5.27"),
+                reason="Trainer itself takes no step on a stream's short last window",
+            ),
+        ),
     ],
     ids=[
         "ids",
@@ -255,6 +265,7 @@ def test_evaluation_reports_each_group_and_leaves_the_weights(tmp_path, collator
 
 def test_prediction_needs_neither_labels_nor_groups(tmp_path):
     trainer = make_trainer(tmp_path, build(), None)
+    trainer.evaluate(examples(2))  # The model's own loss is examined once.
     seen = set()
     trainer.model.register_forward_pre_hook(lambda _, __, keys: seen.update(keys), with_kwargs=True)
     full = trainer.predict(examples(2))
@@ -384,7 +395,7 @@ def test_a_router_loss_needs_its_weight(tmp_path):
 
 def test_a_plain_module_must_say_whether_it_shifts(tmp_path):
     with pytest.raises(ValueError, match="shift_labels=True"):
-        make_trainer(tmp_path, Plain(), examples(11))
+        make_trainer(tmp_path, Plain(), examples(11)).train()
     trainer = make_trainer(tmp_path, Plain(), examples(11), shift_labels=True, group_names=NAMES)
     assert_has(trainer.evaluate(examples(7)), expected_metrics(build(), examples(7)))
     assert run(trainer)[1] == pytest.approx(unsplit_run(build(), examples(11), 8)[1], rel=1e-6)
@@ -392,7 +403,7 @@ def test_a_plain_module_must_say_whether_it_shifts(tmp_path):
 
 def test_a_model_that_was_sharded_as_it_was_loaded_is_refused(tmp_path, monkeypatch):
     model = build()
-    monkeypatch.setattr(type(model), "is_distributed_loading_by_transformers", True)
+    monkeypatch.setattr(type(model), "is_distributed_loading_by_transformers", True, raising=False)
     with pytest.raises(ValueError, match="FSDP, DeepSpeed"):
         make_trainer(tmp_path, model, examples(4))
 
