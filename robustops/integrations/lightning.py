@@ -1,35 +1,46 @@
 """SWAD as a Lightning callback."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_info
-from torch import nn
+from torch import Tensor, nn
 
 from robustops.averaging import SWAD, update_batch_norm
+from robustops.integrations.monitors import Mode, as_loss, mode_of
+from robustops.integrations.trials import undisturbed
+from robustops.ops.process_groups import ProcessGroupAttribute
+from robustops.training.checkpoint import CheckpointError
 
 __all__ = ["SWADCallback"]
+
+_AVERAGE_FILE = re.compile(r"(^|[/\\])swad(-v\d+)?\.\w+$")
 
 
 class SWADCallback(Callback):
     """Averages the weights over the valley of a logged validation loss, and stops when it ends.
 
     `fit` leaves the average in the module, with BatchNorm's statistics re-estimated, and in
-    `swad.ckpt` beside the other checkpoints. Those hold the weights in training and SWAD's state,
-    so a run resumes from them. See `robustops.SWAD` for the rule (Cha et al., arXiv 2102.08604).
+    `swad.ckpt`, which becomes the best checkpoint and so is what `trainer.test()` loads. The others
+    hold the weights in training and SWAD's state, so a run resumes from them. See `robustops.SWAD`
+    for the rule (Cha et al., arXiv 2102.08604).
 
     Args:
-        monitor: The name under which the module logs its validation loss.
+        monitor: The name under which the module logs its validation loss, or a score.
+        mode: "min" for a loss. "max" for a score of at most 1, such as an accuracy, whose distance
+            from 1 is then the loss. By default the name decides, and an unclear one is an error.
         batch_norm_batches: The most training batches that BatchNorm's statistics are re-estimated
             from. With 0 the averaged statistics stay.
         batch_norm_forward: Called as `batch_norm_forward(module, batch)` for that, where calling
             the module on the batch's first item, or on a mapping's keywords, would not do.
-        **options: Those of `SWAD`, such as `n_converge`, `n_tolerance` and `tolerance_ratio`.
+        n_converge, n_tolerance, tolerance_ratio, restart, offload, process_group, synchronize:
+            As in `SWAD`.
 
     Attributes:
         swad: The averager of the latest `fit`.
@@ -41,24 +52,41 @@ class SWADCallback(Callback):
     """
 
     swad: SWAD
+    process_group = ProcessGroupAttribute()
 
     def __init__(
         self,
         monitor: str = "val_loss",
         *,
+        mode: Mode | None = None,
         batch_norm_batches: int = 500,
         batch_norm_forward: Callable[[Any, Any], object] | None = None,
-        **options: Any,
+        n_converge: int = 3,
+        n_tolerance: int = 6,
+        tolerance_ratio: float = 0.3,
+        restart: bool = True,
+        offload: bool = False,
+        process_group: Any = None,
+        synchronize: bool = True,
     ) -> None:
         if batch_norm_batches < 0:
             raise ValueError(f"batch_norm_batches must not be negative, got {batch_norm_batches}")
-        self.monitor = monitor
+        self.monitor, self.mode = monitor, mode_of(monitor, mode)
         self.batch_norm_batches = batch_norm_batches
         self.batch_norm_forward = batch_norm_forward
         self.checkpoint_path: str | None = None
-        self._options = options
+        self.process_group = process_group
+        self._rule: dict[str, Any] = {
+            "n_converge": n_converge,
+            "n_tolerance": n_tolerance,
+            "tolerance_ratio": tolerance_ratio,
+            "restart": restart,
+        }
+        self._offload, self._synchronize = offload, synchronize
         self._is_fitting = False
+        self._unaveraged_best: tuple[str, Tensor | None] = ("", None)
 
+    @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._is_fitting = stage == "fit"
         if not self._is_fitting:
@@ -68,16 +96,28 @@ class SWADCallback(Callback):
                 f"SWADCallback cannot run under {type(trainer.strategy).__name__}: Lightning saves "
                 "only rank 0's callback state, which would hold one shard of the average"
             )
-        self.swad = SWAD(pl_module, **self._options)
+        self.swad = SWAD(
+            pl_module,
+            **self._rule,
+            offload=self._offload,
+            process_group=self.process_group,
+            synchronize=self._synchronize,
+        )
         self.checkpoint_path = None
         self._has_tried_batch_norm = False
 
+    @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.enable_validation:
             raise ValueError("SWADCallback needs a validation_step and a validation loader")
+        best = trainer.checkpoint_callback
+        if isinstance(best, ModelCheckpoint) and _AVERAGE_FILE.search(best.best_model_path):
+            # It would otherwise delete an earlier average, as a best checkpoint that it replaces.
+            best.best_model_path, best.best_model_score = self._unaveraged_best
         trainer.should_stop |= self.swad.should_stop
         self._step, self._scale = trainer.global_step, _loss_scale(trainer)
 
+    @override
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
@@ -85,26 +125,40 @@ class SWADCallback(Callback):
             self._has_tried_batch_norm = True
             self._try_batch_norm(trainer, pl_module, batch)
 
-    def on_train_batch_end(self, trainer: Trainer, *arguments: Any, **keywords: Any) -> None:
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         step, scale = trainer.global_step, _loss_scale(trainer)
         # global_step also counts a step that the loss scaler skipped, which lowers the scale.
         if step > self._step and scale >= self._scale:
             self.swad.update()
         self._step, self._scale = step, scale
 
+    @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_fitting or trainer.sanity_checking:
             return
+        _check_finite(trainer, pl_module)
         metrics = trainer.callback_metrics
         if self.monitor not in metrics:
             raise ValueError(
                 f"SWADCallback monitors {self.monitor!r}, but the module logged {sorted(metrics)}"
             )
-        self.swad.observe(metrics[self.monitor])
+        self.swad.observe(as_loss(metrics[self.monitor], self.monitor, self.mode))
         trainer.should_stop |= self.swad.should_stop
 
+    @override
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._is_fitting:
+            _check_finite(trainer, pl_module)
+
+    @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_fitting = False
+        _check_finite(trainer, pl_module)
         for checkpoints in trainer.checkpoint_callbacks:
             # These run after every other callback, so a first last.ckpt would hold the average.
             if isinstance(checkpoints, ModelCheckpoint):
@@ -113,18 +167,32 @@ class SWADCallback(Callback):
         self._update_batch_norm(trainer, pl_module, _training_batches(trainer, pl_module))
         self._save(trainer)
 
+    @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning skips on_train_end when it resumes a run that has no step left.
         if self._is_fitting and self.swad.num_updates:
             self.on_train_end(trainer, pl_module)
 
+    @override
     def state_dict(self) -> dict[str, Any]:
-        return self.swad.state_dict() if hasattr(self, "swad") else {}
+        if not hasattr(self, "swad"):
+            return {}
+        return {**self.swad.state_dict(), "monitor": self.monitor, "mode": self.mode}
 
+    @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Lightning also calls this when it loads a checkpoint to test or predict with.
-        if self._is_fitting:
-            self.swad.load_state_dict(state_dict)
+        if not self._is_fitting:
+            return
+        # A file that names no mode was written when every figure was minimised.
+        saved = {"mode": "min", **state_dict, **state_dict.get("valley", {})}
+        for name, value in {"monitor": self.monitor, "mode": self.mode, **self._rule}.items():
+            if saved.get(name, value) != value:
+                raise CheckpointError(
+                    f"SWADCallback's state was saved with {name}={saved[name]!r}, not {value!r}, "
+                    "which chose the segments averaged so far; restore that setting to resume"
+                )
+        self.swad.load_state_dict(state_dict)
 
     def _update_batch_norm(self, trainer: Trainer, module: nn.Module, batches: Iterable) -> None:
         loaders = CombinedLoader(trainer.train_dataloader).flattened
@@ -141,21 +209,14 @@ class SWADCallback(Callback):
 
     def _try_batch_norm(self, trainer: Trainer, module: nn.Module, batch: Any) -> None:
         """Fail at the first batch, and not after the last, if the module cannot be called on it."""
-        statistics = [
-            (buffer, buffer.clone())
-            for layer in module.modules()
-            if hasattr(layer, "running_mean")
-            for buffer in layer.buffers()
-        ]
         try:
-            self._update_batch_norm(trainer, module, [batch])
+            with undisturbed(module):
+                self._update_batch_norm(trainer, module, [batch])
         except Exception as error:
             raise ValueError(
                 "SWADCallback could not run the module on a training batch, which re-estimating "
                 f"BatchNorm needs ({error}); pass batch_norm_forward=lambda module, batch: ..."
             ) from error
-        for buffer, value in statistics:
-            buffer.copy_(value)
 
     def _save(self, trainer: Trainer) -> None:
         checkpoints = trainer.checkpoint_callback
@@ -167,7 +228,30 @@ class SWADCallback(Callback):
         # The optimiser's state belongs to other weights, so this is no file to resume from.
         trainer.save_checkpoint(path, weights_only=True)
         self.checkpoint_path = path
+        self._unaveraged_best = checkpoints.best_model_path, checkpoints.best_model_score
+        # The score was that of other weights.
+        checkpoints.best_model_path, checkpoints.best_model_score = path, None
         rank_zero_info(f"The module holds SWAD's average, which is saved in {path}")
+
+
+def _check_finite(trainer: Trainer, module: nn.Module) -> None:
+    """Called where Lightning waits for the device anyway, and before it replaces a checkpoint."""
+    # A trained weight may be -inf, as a forbidden transition is.
+    faults = {
+        name: weight.isnan().any()
+        for name, weight in module.named_parameters()
+        if weight.requires_grad
+    }
+    for name, buffer in module.named_buffers():
+        if name.endswith(("running_mean", "running_var")):
+            faults[name] = ~buffer.isfinite().all()
+    for name, is_faulty in faults.items():
+        if is_faulty:
+            raise FloatingPointError(
+                f"{name} is not finite after step {trainer.global_step}, so SWADCallback stopped "
+                "the run before a checkpoint was replaced; look for NaN in the data or lower the "
+                "learning rate, and resume from the last checkpoint"
+            )
 
 
 def _loss_scale(trainer: Trainer) -> float:

@@ -62,14 +62,13 @@ def loader():
 def make_trainer(folder, callback, max_epochs=8, **options):
     every_epoch = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     return pl.Trainer(
-        accelerator="cpu",
         callbacks=[callback, every_epoch] if folder else [callback],
         enable_checkpointing=folder is not None,
         max_epochs=max_epochs,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"devices": 1, **options},
+        **{"accelerator": "cpu", "devices": 1, **options},
     )
 
 

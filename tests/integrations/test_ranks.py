@@ -4,8 +4,12 @@ import os
 
 import pytest
 import torch
+from lightning.pytorch import Callback
+from torch.utils.data import DataLoader, TensorDataset
 from transformers import DataCollatorWithFlattening
 
+from robustops import BalancedSampler
+from tests.integrations import test_lightning
 from tests.integrations.test_lightning import Module, fit
 from tests.integrations.test_transformers import (
     NAMES,
@@ -15,6 +19,7 @@ from tests.integrations.test_transformers import (
     examples,
     expected_metrics,
     make_trainer,
+    pad,
     run,
     unsplit_run,
 )
@@ -22,6 +27,7 @@ from tests.processes import run_on_ranks
 
 # The last batch then has repeats on both ranks, on one and on none.
 EVALUATION_SIZES = (5, 7, 8)
+GROUPS = [0] * 20 + [1] * 4
 
 
 def run_transformers(folder):
@@ -36,6 +42,31 @@ def run_transformers(folder):
     rows = [{"input_ids": row["input_ids"]} for row in examples(5)]
     results["ungrouped"] = flat.evaluate(rows)["eval_loss"]
     return results
+
+
+def transformers_draws(folder):
+    def collate(rows):
+        drawn.extend(row["index"] for row in rows)
+        return pad([{key: row[key] for key in row.keys() - {"index"}} for row in rows])
+
+    drawn, rows = [], [{**row, "index": index} for index, row in enumerate(examples(24))]
+    settings = {"ddp_backend": "gloo", "remove_unused_columns": False, "num_train_epochs": 2}
+    trainer = make_trainer(folder, build(), rows, settings, data_collator=collate)
+    trainer._get_train_sampler = lambda dataset: BalancedSampler(GROUPS)
+    trainer.train()
+    return drawn
+
+
+def lightning_draws():
+    class Recording(Module):
+        def training_step(self, batch, index):
+            drawn.extend(batch[2].tolist())
+            return super().training_step(batch[:2], index)
+
+    drawn, rows = [], TensorDataset(torch.randn(24, 3), torch.tensor(GROUPS), torch.arange(24))
+    trainer = test_lightning.make_trainer(None, Callback(), 2, strategy="ddp", devices=2)
+    trainer.fit(Recording(), DataLoader(rows, 2, sampler=BalancedSampler(GROUPS)))
+    return drawn
 
 
 def run_lightning(rank, folder):
@@ -56,7 +87,11 @@ def run_lightning(rank, folder):
 def work(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    return run_transformers(folder / "transformers") | run_lightning(rank, folder / "lightning")
+    results = run_transformers(folder / "transformers")
+    results["transformers draws"] = transformers_draws(folder / "transformers")
+    return (
+        results | run_lightning(rank, folder / "lightning") | {"lightning draws": lightning_draws()}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +118,14 @@ def test_transformers_without_accumulation_is_not_lagged_and_evaluates_no_repeat
 def test_transformers_evaluates_no_repeat_in_a_flattened_batch_without_groups(ranks):
     expected = expected_metrics(build(), examples(5))["eval_loss"]
     assert [results["ungrouped"] for results in ranks] == pytest.approx([expected] * 2, rel=1e-9)
+
+
+@pytest.mark.parametrize("adapter", ["transformers", "lightning"])
+def test_the_ranks_share_whole_epochs_of_a_balanced_sampler(ranks, adapter):
+    sampler = BalancedSampler(GROUPS)
+    for epoch in (slice(12), slice(12, None)):
+        drawn = [row for results in ranks for row in results[f"{adapter} draws"][epoch]]
+        assert sorted(drawn) == sorted(sampler)
 
 
 def test_lightning_ends_with_one_average(ranks):
