@@ -49,7 +49,8 @@ class Groups:
         codes = []
         for name, known in self.values.items():
             values, code = factorize(given[name], name)
-            places = {value: place for place, value in enumerate(known)}
+            values = list(map(_storable, values))
+            places = {_storable(value): place for place, value in enumerate(known)}
             for value in values:
                 if value not in places:
                     raise ValueError(
@@ -75,7 +76,7 @@ def make_groups(*columns: Any, **named_columns: Any) -> Groups:
     """
     given = _by_name(columns, named_columns)
     factors = {name: _factorize_in_order(column, name) for name, column in given.items()}
-    values = {name: distinct for name, (distinct, _) in factors.items()}
+    values = {name: list(map(_storable, distinct)) for name, (distinct, _) in factors.items()}
     num_groups = math.prod(map(len, values.values()))
     if not 0 < num_groups <= MAX_GROUPS:
         sizes = {name: len(distinct) for name, distinct in values.items()}
@@ -146,6 +147,11 @@ def _checked(values: list[Any], name: str) -> list[Any]:
         if value is None or (value == value) is not True:
             raise missing_value(name, value)
     return [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
+
+
+def _storable(value: Any) -> Any:
+    """A bin of `pandas.cut` is kept as its text, which a checkpoint can hold."""
+    return str(value) if type(value).__name__ == "Interval" else value
 
 
 def _positions(count: int) -> list[str]:

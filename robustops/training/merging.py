@@ -10,7 +10,7 @@ type Scored = tuple[Tensor, Tensor, Tensor | None]
 
 _MAX_VALUES = 1 << 18
 _MAX_BATCHES = 256
-_LARGEST_SMALL_BATCH = _MAX_VALUES // 8
+_LARGEST_SMALL_BATCH = _MAX_VALUES // 4
 
 
 def merged(batches: Iterable[Scored]) -> Iterator[Scored]:

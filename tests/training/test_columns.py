@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from torch.utils.data import DistributedSampler
 
-from robustops.training import BalancedSampler, make_groups
+from robustops.training import BalancedSampler, load_checkpoint, make_groups, save_checkpoint
 
 COLUMNS = {"label": [1, 0, 1, 1, 0], "place": ["water", "land", "land", "water", "land"]}
 TABLES = {
@@ -86,8 +86,11 @@ def test_an_ordered_categorical_keeps_its_order(convert):
     assert BalancedSampler(column).state_dict() == BalancedSampler(values).state_dict()
 
 
-def test_binned_numbers_and_ordered_dates():
-    assert make_groups(pd.cut([70, 5, 30], [0, 9, 50, 100])).ids.tolist() == [2, 0, 1]
+def test_binned_numbers_and_ordered_dates(tmp_path):
+    ages = pd.cut([70, 5, 30], [0, 9, 50, 100])
+    save_checkpoint(tmp_path / "groups.pt", groups=make_groups(ages))
+    groups = load_checkpoint(tmp_path / "groups.pt")["groups"]
+    assert groups.ids.tolist() == groups.encode(ages).tolist() == [2, 0, 1]
     days = pd.to_datetime(["2021-05-01", "2020-01-01"])
     assert make_groups(pd.Categorical(days, days, ordered=True)).ids.tolist() == [0, 1]
 

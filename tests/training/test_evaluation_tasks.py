@@ -213,8 +213,9 @@ def test_wrong_lengths_in_later_batches_do_not_cancel_out():
         evaluate(nn.Identity(), batches)
 
 
-def test_few_rows_of_many_classes_with_ties_and_nan():
-    logits, target = torch.randint(3, (600, 70)).float(), torch.randint(4, (600,))
+@pytest.mark.parametrize("classes", [20, 70])
+def test_few_rows_of_many_classes_with_ties_and_nan(classes):
+    logits, target = torch.randint(3, (600, classes)).float(), torch.randint(4, (600,))
     target[::5], logits[1, 7] = -100, torch.nan
     streamed = GroupMetrics()
     for batch in zip(logits.split(2), target.split(2), strict=True):
