@@ -132,7 +132,7 @@ class GroupDROTrainer(Trainer):
         self._window: Generator[None] | None = None
         self._micro_batches = 1
         self._metrics: GroupMetrics | None = None
-        # By whether the model is training, since a term may be added only then.
+        # By whether the model was training, since a term may be added only then.
         self._own_losses: dict[bool, OwnLoss] = {}
         self._frozen = KeepBatchNormFrozen()
         self.add_callback(self._frozen)
@@ -326,6 +326,7 @@ class GroupDROTrainer(Trainer):
             self._window = None
 
     def _own_loss(self, batch: Mapping[str, Any], is_training: bool) -> OwnLoss:
+        is_training = is_training or True in self._own_losses
         if is_training not in self._own_losses:
             self.model.train(is_training)
             probe = LossProbe(
