@@ -91,10 +91,10 @@ def run_model(model: nn.Module, input: Any, device: torch.device) -> Any:
     return model(**input) if isinstance(input, Mapping) else model(input)
 
 
-def logits_of(output: Any, keys: Sequence[str] = ("logits", "out")) -> Tensor:
+def logits_of(output: Any) -> Tensor:
     """Transformers' models call them `logits`, and torchvision's segmentation models `out`."""
     if isinstance(output, Mapping):
-        for key in keys:
+        for key in ("logits", "out"):
             if key in output:
                 return output[key]
     return getattr(output, "logits", output)

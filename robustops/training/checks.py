@@ -53,6 +53,9 @@ def check_optimizer(trainer: "Trainer") -> None:
                 else "the optimizer holds no parameter of the model; "
                 "with FSDP, build it after fully_shard"
             )
+    scheduled = getattr(trainer.scheduler, "optimizer", trainer.optimizer)
+    if set(map(id, scheduled.param_groups)).isdisjoint(map(id, trainer.optimizer.param_groups)):
+        raise ValueError("the scheduler was built on another optimizer than the one that trains")
     strays = optimized.difference(*(model.parameters() for model in trainer.models))
     if ranks.world_size() > 1 and any(parameter.requires_grad for parameter in strays):
         raise ValueError(

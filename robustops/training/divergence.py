@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from robustops.losses import Criterion
 from robustops.ops.shards import local_shard
@@ -63,7 +64,7 @@ class Statistics:
                 if (now := getattr(module, name)) is not tensor:  # the forward pass rebound it
                     tensor = torch.empty_like(tensor, device=getattr(now, "device", None))
                     setattr(module, name, tensor)
-                tensor.copy_(kept.view(tensor.shape))
+                tensor.data.copy_(kept.view(tensor.shape))  # a graph may have saved it
 
 
 class Guard:
@@ -79,13 +80,18 @@ class Guard:
     def __init__(self, modules: Sequence[nn.Module], device: torch.device, skips: bool) -> None:
         self._modules, self._device, self._skips = modules, device, skips
         self._statistics = Statistics(modules)
-        self._finite_names = {name for name, tensor in self._weights() if _is_finite(tensor)}
+        self._finite_names = {
+            name for name, tensor in self._weights() if is_lazy(tensor) or _is_finite(tensor)
+        }
+        self._was_lazy = any(is_lazy(tensor) for _, tensor in self._weights())
         self.steps = self._judged = self._skipped = self._in_a_row = self._overflows_in_a_row = 0
         self._is_sound = torch.ones((), dtype=torch.bool, device=device)
         self._sound_steps = torch.zeros((), dtype=torch.int64, device=device)
         self._in_flight: tuple[int, Tensor, Any] | None = None
 
     def begin_step(self) -> None:
+        if self._was_lazy and self._judged == 1:
+            self._statistics = Statistics(self._modules)
         if self._skips:
             self._statistics.keep()
 
@@ -138,7 +144,7 @@ class Guard:
         self.check()
         with ranks.failing_together():
             for name, tensor in self._weights():
-                if name in self._finite_names and not _is_finite(tensor):
+                if name in self._finite_names and not (is_lazy(tensor) or _is_finite(tensor)):
                     raise FloatingPointError(
                         f"{name.partition('.')[2]} is not finite after step {self.steps}, "
                         f"so the weights were neither saved nor returned; {_ADVICE}"
@@ -170,12 +176,12 @@ class Guard:
         yield from modules.named_parameters()
         yield from modules.named_buffers()
 
-    @torch.no_grad()
     def _size(self, tensors: list[Tensor]) -> Any:
         """A number that is finite if the tensors and their squares, which Adam keeps, are."""
-        if self._device.type == "cpu":  # a third of the time of get_total_norm, for a small model
-            return sum(torch.linalg.vector_norm(_values(tensor)).item() for tensor in tensors)
-        norm = nn.utils.get_total_norm(list(map(_values, tensors)))
+        tensors = list(map(_values, tensors))
+        if self._device.type == "cpu" and tensors:  # get_total_norm would slow a small model's step
+            return sum(map(Tensor.item, torch._foreach_norm(tensors)))
+        norm = nn.utils.get_total_norm(tensors)
         return norm.to(self._device, non_blocking=True)
 
     def _send(self) -> None:
@@ -226,7 +232,7 @@ def _values(tensor: Tensor) -> Tensor:
 @torch.no_grad()
 def _is_finite(tensor: Tensor) -> bool:
     """False also for a tensor that has no floating-point values to judge."""
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
+    if tensor.is_meta or tensor.layout != torch.strided:
         return False
     if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         return False

@@ -1,8 +1,11 @@
 """Reads a user's DataLoader, and makes altered copies of it."""
 
 import copy
+import random
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 
@@ -28,19 +31,24 @@ def indices_of(loader: DataLoader) -> Any:
     return getattr(loader, _index_source(loader))
 
 
-def with_indices(loader: DataLoader, indices: Any) -> DataLoader:
+def with_indices(loader: DataLoader, indices: Any, **attributes: Any) -> DataLoader:
     # Persistent workers that have started would go on reading the old indices.
-    return _altered(loader, **{_index_source(loader): indices}, _iterator=None)
+    return _altered(loader, **{_index_source(loader): indices}, _iterator=None, **attributes)
 
 
 def for_one_batch(loader: DataLoader, rows: list[Any]) -> DataLoader:
     """A loader of these rows alone, which leaves the original's generator and workers be."""
-    return _altered(
-        with_indices(loader, [rows]),
-        num_workers=min(loader.num_workers, 1),
-        persistent_workers=False,
-        generator=None,
+    workers = min(loader.num_workers, 1)
+    return with_indices(
+        loader, [rows], num_workers=workers, persistent_workers=False, generator=None
     )
+
+
+def seed_everything(seed: int) -> None:
+    """Seed the generators that a dataset draws from."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(divmod(seed, 1 << 32))
 
 
 def with_fresh_workers(loader: Any) -> Any:

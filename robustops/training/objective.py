@@ -1,6 +1,6 @@
 """How the trainer calls each kind of criterion."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -56,7 +56,8 @@ class Objective:
         # A group criterion is exact across ranks by itself, and accumulating would make it lagged.
         self._is_exact_alone = ranks.world_size() == 1 or self.weighting is not None
         self.ignore_index: int = option(criterion, "ignore_index", -100)
-        self._is_users_function = self._may_broadcast = is_users_function(criterion)
+        self._may_read_mapping = self._may_broadcast = is_users_function(criterion)
+        self._is_softmax = task_of(criterion) == "classes"
         self._is_elementwise = task_of(criterion) not in (None, "classes")
 
     def split(self, batches: list[Batch], accumulating: bool) -> AbstractContextManager[Any]:
@@ -72,8 +73,24 @@ class Objective:
 
     def loss(self, criterion: LossFunction, batch: Batch) -> Tensor:
         output = run_model(self.models[0], batch.input, self.device)
-        # A user's function may want the `aux` beside a segmentation model's `out`.
-        output = logits_of(output, ["logits"]) if self._is_users_function else logits_of(output)
+        if self._may_read_mapping and isinstance(output, Mapping) and "logits" not in output:
+            # A user's function may want the `aux` beside a segmentation model's `out`.
+            try:
+                return self._loss_of(criterion, output, batch)
+            except (TypeError, AttributeError):
+                if "out" not in output:
+                    raise
+                loss = self._loss_of(criterion, output["out"], batch)
+                self._may_read_mapping = False
+                return loss
+        return self._loss_of(criterion, logits_of(output), batch)
+
+    def _loss_of(self, criterion: LossFunction, output: Any, batch: Batch) -> Tensor:
+        if self._is_softmax and isinstance(output, Tensor) and output.shape[1:2] == (1,):
+            raise ValueError(
+                f"cross-entropy over the one class of an output of shape {tuple(output.shape)} is "
+                "always 0, so nothing would train; use BCEWithLogitsLoss or MSELoss"
+            )
         if self._debiases:
             options = {"group": batch.group} if self._uses_groups else {}
             prior = to_device(batch.prior, self.device)

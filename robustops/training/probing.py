@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from robustops.training.divergence import Statistics
 from robustops.training.randomness import RandomState
 
 _MOST_ELEMENTS = 1 << 22
@@ -60,7 +61,10 @@ def splits_as_mean(
     target = torch.cat([pool[:1]] * head + [pool] * (head if len(pool) == 1 else 1))
     rows = torch.arange(len(target), device=output.device) % len(output)
     output = output.detach()[rows].to(torch.promote_types(output.dtype, torch.float32))
-    state = copy.deepcopy(criterion.state_dict()) if isinstance(criterion, nn.Module) else None
+    statistics = Statistics([criterion] if isinstance(criterion, nn.Module) else [])
+    statistics.keep()
+    if isinstance(criterion, nn.Module):  # the original's counters and hooks see no trial
+        criterion = copy.copy(criterion).forward
 
     def gradient(part: slice) -> Tensor:
         input = output[part].requires_grad_()
@@ -78,8 +82,7 @@ def splits_as_mean(
     except (RuntimeError, ValueError, IndexError, AssertionError):
         return True
     finally:
-        if state:
-            criterion.load_state_dict(state)  # type: ignore[attr-defined]
+        statistics.restore()
     allowed = _TOLERANCE * whole.abs().max()
     is_random = (again - whole).abs().max() > allowed
     return bool(is_random or not (parts - whole).abs().max() > allowed)

@@ -4,11 +4,9 @@ import hashlib
 import io
 import itertools
 import pickle
-import random
 from collections.abc import Iterable, Iterator
 from typing import Any, override
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
@@ -19,6 +17,7 @@ from robustops.training.loaders import (
     has_rows_by_index,
     indices_of,
     sampler_of,
+    seed_everything,
     with_indices,
 )
 from robustops.training.randomness import RandomState
@@ -109,8 +108,7 @@ def _is_same_dataset(loader: Any, batches: Any) -> bool:
     # Through the loader, since a dataset may be readable only in its workers.
     probe = for_one_batch(loader, rows[:: len(rows) // _ROWS_COMPARED + 1])
     with RandomState().preserved():
-        for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
-            seed(0)
+        seed_everything(0)
         return is_same_on_all_ranks(list(probe))
 
 

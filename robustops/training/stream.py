@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from robustops.training import ranks, splitting
+from robustops.training import ranks, splitting, workers
 from robustops.training.loaders import has_rows_by_index, length_of, sampler_of, with_fresh_workers
 from robustops.training.randomness import RandomState
 
@@ -35,9 +35,9 @@ class StepStream:
         needs_own_rows: bool,
         needs_equal_steps: bool,
     ) -> None:
-        # The generators of persistent workers depend on every earlier epoch, so they could not
-        # resume, and their copy of the dataset would miss set_epoch.
+        self._keeps_workers = workers.can_keep_workers(loader)
         loader = with_fresh_workers(loader)
+        self._own: Any = None
         self.epoch = epoch
         self._needs_own_rows, self._needs_equal_steps = needs_own_rows, needs_equal_steps
         self._splits_batches: bool | None = None if needs_own_rows else False
@@ -74,17 +74,15 @@ class StepStream:
         return self._steps_taken == self.steps_per_epoch
 
     def __iter__(self) -> Iterator[list[Any]]:
-        if self._splits_batches is None:
-            with self.preview() as loader:
-                self._splits_batches = splitting.draws_same_rows(loader)
+        loader = self._own_loader()
         if self._epoch_start is None:
             self._set_epoch()
             self._epoch_start = self._order_state()
-            steps = self._steps()
+            steps = self._steps(loader)
         else:
             with self._random.preserved():
                 self._load_order_state(self._epoch_start)
-                steps = self._steps()
+                steps = self._steps(loader)
                 replayed = sum(1 for _ in itertools.islice(steps, self._steps_taken))
             if replayed < self._steps_taken:
                 raise ValueError(
@@ -129,14 +127,23 @@ class StepStream:
         self._load_order_state(state["now"])
         self.epoch, self._steps_taken = state["epoch"], state["steps_taken"]
         self._epoch_start = state["epoch_start"]
-        self._splits_batches = state.get("splits_batches", self._splits_batches)
+        self._splits_batches, self._own = state.get("splits_batches", self._splits_batches), None
 
     def _own_loader(self) -> Any:
-        loader: Any = self._loader
-        return splitting.with_split_batches(loader) if self._splits_batches else loader
+        """The loader as this rank reads it. The first call is a collective."""
+        if self._splits_batches is None:
+            with self.preview() as loader:
+                self._splits_batches = splitting.draws_same_rows(loader)
+        if self._own is None:
+            self._own = self._loader
+            if self._splits_batches:
+                self._own = splitting.with_split_batches(self._own)
+            if self._keeps_workers:
+                self._own = workers.with_reseeded_workers(self._own)
+        return self._own
 
-    def _steps(self) -> Iterator[list[Any]]:
-        batches = iter(self._own_loader())
+    def _steps(self, loader: Iterable[Any]) -> Iterator[list[Any]]:
+        batches = iter(loader)
         while step := list(itertools.islice(batches, self._accumulation_steps)):
             yield step
 

@@ -89,6 +89,13 @@ def test_a_bad_gradient_under_a_finite_loss_leaves_no_trace(value):
     assert_close(state_of(hit), state_of(clean), rtol=0, atol=0)
 
 
+def test_a_lazy_layers_statistics_are_kept_once_they_exist():
+    clean, hit = (make_model(nn.LazyBatchNorm1d()) for _ in range(2))
+    build(clean).fit(BATCHES, epochs=1)
+    build(hit).fit([*BATCHES[:2], spoilt(BATCHES[0]), *BATCHES[2:]], epochs=1)
+    assert_close(hit.state_dict(), clean.state_dict(), rtol=0, atol=0)
+
+
 def test_sparse_gradients_are_judged():
     model = nn.Embedding(4, 3, sparse=True)
     factors = iter([1, math.nan])

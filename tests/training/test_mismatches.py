@@ -114,6 +114,28 @@ def test_a_function_that_draws_noise_draws_the_same_as_untried():
     assert losses(False) == losses(True)
 
 
+def test_a_trial_leaves_a_modules_state_alone():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.scale = 0, nn.Parameter(torch.ones(()))
+            self.register_buffer("rows", torch.zeros(()))
+
+        def forward(self, z, y):
+            self.calls += 1
+            self.rows += len(y)
+            return F.cross_entropy(z * self.scale, y)
+
+    criterion = Counting()
+    build(criterion=criterion, accumulation_steps=2).fit(BATCHES, epochs=1)
+    assert (criterion.calls, criterion.rows) == (4, 64)
+
+
+def test_a_scheduler_of_another_optimizer_is_refused():
+    with pytest.raises(ValueError, match="another optimizer"):
+        build(scheduler=lr_scheduler.StepLR(build().optimizer, 100))
+
+
 def test_a_loss_of_the_whole_batch_may_be_averaged_on_request():
     def spread(z, y):
         return z.std()

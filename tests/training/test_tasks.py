@@ -79,6 +79,11 @@ def test_a_function_may_fit_the_shapes_itself(criterion):
     assert history.train_loss.values == [criterion(linear()(INPUT), SCORES).item()]
 
 
+def test_cross_entropy_on_one_logit_is_refused():
+    with pytest.raises(ValueError, match="always 0"):
+        build(linear(), nn.CrossEntropyLoss()).fit([(INPUT, SCORES.unsqueeze(1))], epochs=1)
+
+
 def test_targets_of_another_size_are_refused():
     with pytest.raises(ValueError, match="one value for each"):
         build(linear(3), nn.MSELoss()).fit([(INPUT, SCORES.unsqueeze(1))], epochs=1)
@@ -120,6 +125,10 @@ class Segmenter(nn.Sequential):
 def test_an_output_named_out():
     plain, keyed = build(), build(Segmenter(*make_model()))
     assert keyed.fit(BATCHES, BATCHES, epochs=1) == plain.fit(BATCHES, BATCHES, epochs=1)
-    own = build(Segmenter(*make_model()), lambda z, y: F.cross_entropy(z["aux"] / 2, y))
-    own.fit(BATCHES, BATCHES, epochs=1)
-    assert torch.equal(weights_of(own), weights_of(plain))
+    for criterion in (
+        lambda z, y: F.cross_entropy(z["aux"] / 2, y),
+        lambda z, y: F.cross_entropy(z, y),
+    ):
+        own = build(Segmenter(*make_model()), criterion)
+        own.fit(BATCHES, BATCHES, epochs=1)
+        assert torch.equal(weights_of(own), weights_of(plain))

@@ -1,7 +1,10 @@
 import copy
 import math
+import os
+import random
 from collections import UserDict
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -151,15 +154,31 @@ def test_the_result_is_that_of_the_weights_that_are_left(weights, capsys):
     assert f"On validation: loss {expected.loss:.4g}, accuracy {expected.accuracy:.1%}" in shown
 
 
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-def test_a_checkpoint_does_not_change_a_run_with_persistent_workers(tmp_path):
-    def run(checkpoint):
-        trainer = build(checkpoint=checkpoint)
-        options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
-        trainer.fit(DataLoader(TensorDataset(*make_data(32)), 8, True, **options), epochs=2)
-        return weights_of(trainer)
+class Noisy(TensorDataset):
+    def __getitem__(self, row):
+        input, target, _ = super().__getitem__(row)
+        return input + torch.randn(()) + random.gauss() + np.random.randn(), target, os.getpid()
 
-    assert torch.equal(run(None), run(tmp_path / "run.pt"))
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("worker_init_fn", [None, abs])
+def test_a_checkpoint_does_not_change_a_run_with_persistent_workers(tmp_path, worker_init_fn):
+    def run(checkpoint, steps):
+        batches = []
+        trainer = build(checkpoint=checkpoint, unpack=lambda b: batches.append(b) or b[:2])
+        options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+        loader = DataLoader(
+            Noisy(*make_data(32)), 8, True, worker_init_fn=worker_init_fn, **options
+        )
+        trainer.fit(loader, steps=steps)
+        return weights_of(trainer), batches
+
+    expected, batches = run(None, 12)
+    assert len({int(b[2][0]) for b in batches}) == (6 if worker_init_fn else 2)
+    assert len(torch.cat([b[0] for b in batches]).unique(dim=0)) == 96
+    assert torch.equal(run(tmp_path / "whole.pt", 12)[0], expected)
+    run(tmp_path / "cut.pt", 6)
+    assert torch.equal(run(tmp_path / "cut.pt", 12)[0], expected)
 
 
 @needs_cuda

@@ -28,6 +28,9 @@ INPUT, TARGET, _ = make_data(ROWS, dtype=torch.float64)
 DATA = TensorDataset(INPUT, TARGET, torch.arange(ROWS))
 LOADERS = {
     "shuffled": lambda rank: DataLoader(DATA, 8, shuffle=True),
+    "workers": lambda rank: DataLoader(
+        DATA, 8, True, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+    ),
     "in order": lambda rank: DataLoader(DATA, 8),
     "whole batches": lambda rank: DataLoader(
         DATA, None, sampler=BatchSampler(RandomSampler(DATA), 8, False)
@@ -117,7 +120,7 @@ def test_each_epoch_trains_on_each_row_once(ranks, name):
         assert len(rows) == len(set(rows)) == (32 if name.startswith("own") else ROWS)
 
 
-@pytest.mark.parametrize("name", ["shuffled", "in order", "own subset"])
+@pytest.mark.parametrize("name", ["shuffled", "workers", "in order", "own subset"])
 def test_each_validation_reads_each_row_once(ranks, name):
     rows = range(32 if name.startswith("own") else ROWS)
     assert sorted(ranks[0][name][1] + ranks[1][name][1]) == sorted([*rows, *rows])
