@@ -13,7 +13,7 @@ from robustops.demo import digits
 from robustops.demo.digits import Digits
 
 # For each method, its accuracy in each column.
-Table = dict[str, dict[str, float]]
+type Table = dict[str, dict[str, float]]
 
 STEPS = 1000
 _ANGLES, _UNSEEN_ANGLE = (0, 15, 30, 45), 60

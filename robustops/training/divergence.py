@@ -110,7 +110,9 @@ class Guard:
             return True, True
         sizes: Any = self._size([loss, *statistics]), self._size(gradients)
         if ranks.world_size() > 1:
-            sizes = torch.stack([torch.as_tensor(size).float() for size in sizes])
+            sizes = torch.stack(
+                [torch.as_tensor(size, device=self._device).float() for size in sizes]
+            )
             dist.all_reduce(sizes)
         forward, backward = map(math.isfinite, sizes)
         if forward and backward:

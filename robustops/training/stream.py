@@ -159,7 +159,7 @@ class StepStream:
     def _in_step_with_all_ranks(self, steps: Iterator[list[Any]]) -> Iterator[list[Any]]:
         """Raise on all ranks where one would leave the rest waiting in a collective."""
         # Counts that went through the GPU would make each step wait for it.
-        group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+        group = dist.new_group(backend="gloo")
         try:
             for step in itertools.chain(steps, [[]]):
                 sizes = torch.zeros(ranks.world_size(), dtype=torch.int64, device="cpu")
@@ -174,7 +174,7 @@ class StepStream:
                 if step:
                     yield step
         finally:
-            if group is not None and dist.is_initialized():
+            if dist.is_initialized():
                 dist.destroy_process_group(group)
 
     def _set_epoch(self) -> None:
