@@ -1,7 +1,8 @@
 """Group DRO in the Trainer of Hugging Face Transformers."""
 
+import os
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, override
 
@@ -29,6 +30,7 @@ from robustops.integrations.transformers_modes import KeepBatchNormFrozen
 from robustops.integrations.transformers_own_loss import LossProbe, OwnLoss
 from robustops.integrations.transformers_steps import SkipNonFiniteSteps
 from robustops.losses.group_dro import GroupCriterion
+from robustops.training.checkpoint_file import claimed
 from robustops.training.groups import Groups, Names
 from robustops.training.metrics import GroupMetrics
 from robustops.training.results import Evaluation
@@ -69,6 +71,8 @@ class GroupDROTrainer(Trainer):
         ...     model, args, train_dataset=dataset, criterion=GroupDROLoss(2)
         ... )  # doctest: +SKIP
     """
+
+    model: Any
 
     def __init__(
         self,
@@ -148,17 +152,23 @@ class GroupDROTrainer(Trainer):
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
         if folder:
+            folder = os.path.expanduser(folder)
+            resume_from_checkpoint = folder
             load_criterion(self.criterion, self.group_names, Path(folder) / CRITERION_FILE)
         elif self.model_init is not None:
             # Each run then has a new model, as in a hyperparameter search.
             self.criterion.load_state_dict(self._first_state)
         self.criterion.train()
         self._own_losses.clear()
-        try:
+        with ExitStack() as on_exit:
+            # Each trial of a search has a folder of its own.
+            if self.args.save_strategy != "no" and trial is None:
+                on_exit.enter_context(
+                    claimed(Path(str(self.args.output_dir), "checkpoint-N").resolve())
+                )
+            on_exit.callback(self._frozen.release)
+            on_exit.callback(self._abandon_window)
             return super().train(resume_from_checkpoint or None, trial, ignore_keys_for_eval)
-        finally:
-            self._abandon_window()
-            self._frozen.release()
 
     @override
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> Any:
@@ -253,11 +263,11 @@ class GroupDROTrainer(Trainer):
 
     @override
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = os.path.expanduser(output_dir or str(self.args.output_dir))
         # First, so that a checkpoint that has the model has this too.
         if self.args.should_save:
-            folder = Path(output_dir or str(self.args.output_dir))
-            save_criterion(self.criterion, self.group_names, folder / CRITERION_FILE)
-        super().save_model(output_dir, _internal_call)
+            save_criterion(self.criterion, self.group_names, Path(folder) / CRITERION_FILE)
+        super().save_model(folder, _internal_call)
 
     @override
     def _set_signature_columns_if_needed(self) -> None:

@@ -83,8 +83,9 @@ class GroupReader:
         if not self._labels:
             return group
         numbers = torch.as_tensor(group).tolist()
-        is_per_token = isinstance(numbers, list)
-        return list(map(self._numbered, numbers)) if is_per_token else self._numbered(numbers)
+        if isinstance(numbers, list):
+            return list(map(self._numbered, numbers))
+        return self._numbered(numbers)
 
     def _numbered(self, number: int) -> int:
         # A negative id marks padding, or a missing value that the criterion then names.

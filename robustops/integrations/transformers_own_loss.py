@@ -57,8 +57,8 @@ class OwnLoss:
     takes_labels: bool
     replaced: StandardLoss | None = None
 
-    def further_terms(self, model: Any, outputs: Any, labels: Tensor) -> Tensor | None:
-        if self.replaced is None:
+    def further_terms(self, model: Any, outputs: Any, labels: Tensor | None) -> Tensor | None:
+        if self.replaced is None or labels is None:
             return router_loss(model, outputs)
         # DataParallel returns a loss for each chunk of the batch.
         own = outputs["loss"].flatten()

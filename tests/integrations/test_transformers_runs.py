@@ -8,6 +8,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
+from transformers import TrainerCallback
 
 from robustops import CheckpointError, GroupCVaRLoss, GroupDROLoss, freeze_batch_norm
 from robustops.integrations.transformers_checkpoints import CRITERION_FILE
@@ -82,9 +83,11 @@ def with_nan(rows, *places):
 def test_a_step_on_a_nan_input_leaves_no_trace(tmp_path, accumulation):
     settings = {"gradient_accumulation_steps": accumulation, "optim": "adamw_torch"}
     rows, size = feature_rows(12), 2 * accumulation
-    clean = make_trainer(tmp_path, Classifier(), rows[:size] + rows[2 * size :], settings)
+    kept = rows[:size] + rows[2 * size :]
+    clean = make_trainer(tmp_path, Classifier(), kept, settings, criterion=GroupDROLoss(3))
     clean.train()
-    trainer = make_trainer(tmp_path, Classifier(), with_nan(rows, 2 * size - 1), settings)
+    rows = with_nan(rows, 2 * size - 1)
+    trainer = make_trainer(tmp_path, Classifier(), rows, settings, criterion=GroupDROLoss(3))
     with pytest.warns(RuntimeWarning, match="step 2 had a non-finite gradient"):
         trainer.train()
     for part in ("model", "criterion"):
@@ -139,6 +142,28 @@ def test_a_changed_criterion_applies_on_resuming(tmp_path):
         torch.testing.assert_close(changed.log_weights, first.criterion.log_weights)
     with pytest.raises(CheckpointError, match=r"groups are in the order \['web', 'code'"):
         first_step(tmp_path, group_names=sorted(NAMES)).train(True)
+
+
+def test_a_second_run_in_the_same_folder_is_refused(tmp_path):
+    class StartAnother(TrainerCallback):
+        def on_step_end(self, args, state, control, **keywords):
+            first_step(tmp_path, group_names=NAMES).train()
+
+    with pytest.raises(CheckpointError, match="in use by another run"):
+        first_step(tmp_path, group_names=NAMES, callbacks=[StartAnother()]).train()
+    first_step(tmp_path, group_names=NAMES).train()
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    first_step("~/run", group_names=NAMES).train()
+    resumed = first_step("~/run", group_names=NAMES)
+    resumed.train("~/run/checkpoint-1")
+    resumed.save_model("~/final")
+    assert {path.name for path in tmp_path.iterdir()} == {"run", "final"}
+    assert (tmp_path / "final" / CRITERION_FILE).exists()
 
 
 @pytest.mark.parametrize(
