@@ -52,6 +52,7 @@ def pretend_accelerator():
         for patch in (
             (DTensor, "from_local", staticmethod(moving_from_local)),
             (DeviceMesh, "device_type", property(for_the_package("cuda", device_type))),
+            (dist, "get_backend", for_the_package("nccl", dist.get_backend)),
             (dist, "get_backend_config", for_the_package("cuda:nccl", backend_config)),
         ):
             stack.enter_context(mock.patch.object(*patch))

@@ -20,6 +20,7 @@ ACCEPTED = [
     "weight.cpu(), dist.all_reduce(weight)",
     "dist.broadcast(weight.t().contiguous(), 0)",
     "dist.all_gather_object([None, None], weight.cpu())",
+    "dist.all_reduce(weight.cpu(), group=dist.new_group(backend='gloo'))",
     "sharded.cpu().to(sharded.device_mesh.device_type).full_tensor()",
 ]
 REFUSED = {
@@ -32,6 +33,7 @@ REFUSED = {
     "dist.all_reduce(weight.to(torch.device('cpu')))": "on the host",
     "dist.all_reduce(torch.ones(2, device=weight.cpu().device))": "on the host",
     "dist.all_gather([torch.empty(2, 3), torch.empty(2, 3)], weight)": "on the host",
+    "dist.all_reduce(weight.cpu(), group=dist.new_group([0, 1]))": "on the host",
     "dist.all_reduce(weight[:, 0])": "not contiguous",
     "dist.all_reduce(weight.short())": "torch.int16",
 }

@@ -24,8 +24,6 @@ from robustops.training.settings import first_difference, is_criterion, undone_b
 from robustops.training.sharding import gather_states, meshes_of, restore_shards, sharded_as
 from robustops.training.trees import on_host, snapshot
 
-__all__ = ["CheckpointError", "load_checkpoint", "save_checkpoint"]
-
 _RANDOM = "random state"
 
 
