@@ -7,7 +7,8 @@ So this looks at what a data set keeps in memory, for the columns with one entry
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -111,7 +112,7 @@ def _columns(
 ) -> Columns:
     if depth > _MOST_DEPTH:
         return
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | UserDict):  # another mapping may read a file
         if len(value) <= 2 * _MOST_FIELDS:  # a larger one is a vocabulary or a cache
             for key in value:
                 if isinstance(key, str):
@@ -120,9 +121,10 @@ def _columns(
         for number in _ends(range(len(value))):
             yield from _columns(value[number], f"{name}[{number}]", rows, depth + 1)
     elif _is_arrow_dataset(value) and len(value) == rows <= _MOST_OBJECTS:
+        raw = value.with_format("arrow")  # free of any transform
         for key in _ends(value.column_names):
             if value.data[key].nbytes <= _MOST_ARROW_BYTES:
-                column = value.select_columns(key).with_format("arrow")[:][key]
+                column = raw.select_columns(key)[:][key]
                 yield from _objects(column.to_pylist(), f"{name}[{key!r}]", depth, False)
     elif _is_frame(value) and len(value) == rows:
         if not hasattr(type(value), "columns"):
@@ -153,7 +155,7 @@ def _objects(values: list[Any], name: str, depth: int, are_batches: bool) -> Col
         yield name, _numbers(np.array(values, np.float64)[:, None])
     elif are(str | os.PathLike):
         yield name, _mixed(np.fromiter(map(_text_hash, values), np.uint64, len(values)))
-    elif are(Mapping):
+    elif are(dict | UserDict):
         for key in _ends([key for key in values[0] if isinstance(key, str)]):
             field = [each.get(key) for each in values]
             yield from _objects(field, f"{name}[:][{key!r}]", depth + 1, are_batches)
@@ -261,7 +263,8 @@ def _is_sequence(value: Any) -> bool:
 
 def _is_frame(value: Any) -> bool:
     """A frame or a series of pandas or polars."""
-    return hasattr(type(value), "to_numpy") and hasattr(type(value), "head")
+    libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return hasattr(type(value), "to_numpy") and bool(libraries & {"pandas", "polars"})
 
 
 def _is_table(value: Any) -> bool:

@@ -40,16 +40,18 @@ def described(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return described(value.tolist())
     if isinstance(value, Tensor):
-        # Seven digits, so that a float32 and a float64 vector of the same numbers agree.
-        numbers = [float(f"{x:.7g}") for x in value.detach().float().flatten().tolist()]
-        return described(numbers if value.ndim else numbers[0])
+        # In float32, so that vectors of two types with the same numbers agree.
+        numbers = value.detach().flatten().float().cpu().contiguous().numpy()
+        if len(numbers) > _MOST_SHOWN:
+            return _summarised(len(numbers), numbers.tobytes())
+        shown = [float(str(number)) for number in numbers]
+        return described(shown if value.ndim else shown[0])
     if isinstance(value, Mapping):
         return {str(key): described(each) for key, each in value.items()}
     if isinstance(value, list | tuple | range):
         values = list(map(described, value))
-        if len(values) <= _MOST_SHOWN:
-            return values
-        return f"of {len(values)} values with checksum {zlib.crc32(repr(values).encode()):08x}"
+        is_short = len(values) <= _MOST_SHOWN
+        return values if is_short else _summarised(len(values), repr(values).encode())
     if isinstance(value, functools.partial):
         return [described(value.func), described(value.args), described(value.keywords)]
     if inspect.isfunction(value):
@@ -71,7 +73,8 @@ def undone_by_loading(part: Any) -> Settings:
     """The arguments of a part's constructor that its `load_state_dict` would overwrite."""
     if isinstance(part, Optimizer):
         # A scheduler changes a rate that is a tensor in place.
-        return options_of({k: v for k, v in part.defaults.items() if not isinstance(v, Tensor)})
+        defaults = getattr(part, "defaults", {})  # a wrapper may have none
+        return options_of({k: v for k, v in defaults.items() if not isinstance(v, Tensor)})
     if type(part).__module__ == lr_scheduler.__name__:
         return dict(found_in(part.state_dict(), SCHEDULER_SETTINGS))
     if is_criterion(part):
@@ -114,6 +117,10 @@ def found_in(state: Any, names: Collection[str], prefix: str = "") -> Iterator[t
                 yield f"{prefix}{key}", described(sorted(value.elements()) if is_counted else value)
             else:
                 yield from found_in(value, names, f"{prefix}{key}.")
+
+
+def _summarised(count: int, data: bytes) -> str:
+    return f"of {count} values with checksum {zlib.crc32(data):08x}"
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
