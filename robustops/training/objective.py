@@ -57,8 +57,10 @@ class Objective:
         self._is_exact_alone = ranks.world_size() == 1 or self.weighting is not None
         self.ignore_index: int = option(criterion, "ignore_index", -100)
         self._may_read_mapping = self._may_broadcast = is_users_function(criterion)
-        self._is_softmax = task_of(criterion) == "classes"
-        self._is_elementwise = task_of(criterion) not in (None, "classes")
+        # Our other criteria check and fit their own operands.
+        is_plain = not isinstance(criterion, Criterion) or type(criterion) is CrossEntropyLoss
+        task = task_of(criterion) if is_plain else None
+        self._is_softmax, self._is_elementwise = task == "classes", task not in (None, "classes")
 
     def split(self, batches: list[Batch], accumulating: bool) -> AbstractContextManager[Any]:
         """The context of one step, which yields the function that `loss` needs."""
