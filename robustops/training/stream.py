@@ -159,7 +159,7 @@ class StepStream:
     def _in_step_with_all_ranks(self, steps: Iterator[list[Any]]) -> Iterator[list[Any]]:
         """Raise on all ranks where one would leave the rest waiting in a collective."""
         # Counts that went through the GPU would make each step wait for it.
-        group = dist.new_group(backend="gloo")
+        group: Any = dist.new_group(backend="gloo")
         try:
             for step in itertools.chain(steps, [[]]):
                 sizes = torch.zeros(ranks.world_size(), dtype=torch.int64, device="cpu")
