@@ -182,6 +182,9 @@ def _criteria(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
     yield "criterion", criterion
     if (base := getattr(criterion, "base", None)) is not None:
         yield "criterion.base", base
+    owner = criterion if base is None else base
+    if isinstance(owner, Criterion) and callable(loss := getattr(owner, "loss", None)):
+        yield "criterion.loss", loss
 
 
 def _public_values(module: nn.Module) -> Settings:

@@ -56,8 +56,8 @@ def described(value: Any) -> Any:
         return [described(value.func), described(value.args), described(value.keywords)]
     if inspect.isfunction(value):
         # Every lambda has the same name. Python's versions differ in the other constants.
-        numbers = [each for each in value.__code__.co_consts if isinstance(each, float)]
-        return [value.__name__, *map(described, numbers)] if numbers else value.__name__
+        constants = [each for each in value.__code__.co_consts if isinstance(each, float)]
+        return [value.__name__, *map(described, constants)] if constants else value.__name__
     return getattr(value, "__name__", type(value).__name__)
 
 
@@ -124,4 +124,7 @@ def _summarised(count: int, data: bytes) -> str:
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
-    return functools.reduce(lambda owner, key: getattr(owner, key, None), name.split("."), module)
+    owner: Any = module
+    for key in name.split("."):
+        owner = getattr(owner, key, None)
+    return owner

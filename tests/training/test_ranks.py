@@ -260,11 +260,13 @@ def test_every_rank_gets_the_error(ranks, case, kind, message):
 
 TORCHRUN_SCRIPT = """
 import os, pathlib, sys, torch, warnings
+from tests.strict_group import refusing_what_nccl_refuses
 from tests.training.test_ranks import interrupted_and_whole
 
 warnings.simplefilter("ignore")
 folder = pathlib.Path(sys.argv[1])
-runs = interrupted_and_whole(folder, loader="balanced", batch_size=2, epochs=2)
+with refusing_what_nccl_refuses():
+    runs = interrupted_and_whole(folder, loader="balanced", batch_size=2, epochs=2)
 torch.save(runs, folder / f"rank{os.environ['RANK']}.pt")
 """
 
