@@ -33,10 +33,10 @@ ALWAYS_INLINE Vec<T> blend(Vec<T> average, Vec<T> value, T weight, T gain) {
   const auto bits = bit_cast<Vec<Bits<T>>>(nearest);
   const Ints low = bit_cast<Ints>(bits - 1), high = bit_cast<Ints>(bits + 1);
   const Ints moved = bit_cast<Ints>(nearest + gain * lost);
-  const Vec<T> rounded = bit_cast<Vec<T>>(max(moved < high ? moved : high, low));
+  const Vec<T> placed = bit_cast<Vec<T>>(max(moved < high ? moved : high, low));
   // NaN if the difference was not finite, or if the move was to the place below a zero.
-  const Vec<T> trouble = lost + rounded;
-  return trouble != trouble ? (1 - weight) * average + weight * value : rounded;
+  const Vec<T> trouble = lost + placed;
+  return trouble != trouble ? (1 - weight) * average + weight * value : placed;
 }
 
 template <class T, class Average, class Value, class Combine>

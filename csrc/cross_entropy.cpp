@@ -1,19 +1,18 @@
 // Runs the row kernel over a whole batch: losses, their gradient, and pseudo-labels.
-#include "group_sums.h"
 #include "row_kernel.h"
-#include "tensors.h"
 
 namespace robustops {
 namespace {
 
-// The fields of Rows in robustops/kernels/batches.py.
+// The fields of Rows in robustops/kernels/interface.py.
 enum Field {
   kInput, kTarget, kGroup, kWeight, kSampleWeight, kLogitOffset, kTargetMargin, kPrior,
   kCurriculum, kBiasLogits, kNumGroups, kIgnoreIndex, kLabelSmoothing, kLogitScale, kIsBinary,
-  kCountsWeights
+  kCountsWeights, kHostCurriculum
 };
 
-std::optional<double> read_curriculum(Object curriculum) {
+std::optional<double> read_curriculum(Object curriculum, Object number) {
+  if (!number.is_none()) return number.cast<double>();
   if (curriculum.is_none()) return {};
   double share;
   TensorView(curriculum, "curriculum").dense(1).read(0, 1, &share);
@@ -21,8 +20,8 @@ std::optional<double> read_curriculum(Object curriculum) {
   throw std::invalid_argument("curriculum must be in [0, 1], got " + std::to_string(share));
 }
 
-Rows parse(const pybind11::tuple& fields) {
-  const auto field = [&](Field place) { return Object(PyTuple_GetItem(fields.ptr(), place)); };
+Rows parse(Object batch) {
+  const auto field = [&](Field place) { return robustops::field(batch, place); };
   const TensorView input(field(kInput), "input"), target(field(kTarget), "target");
   const Shape shape{input.size(0), input.size(1), input.size(2)};
   if (shape.classes < 1 || shape.classes > 1 << 30) input.refuse("of 1 to 2^30 classes");
@@ -46,18 +45,13 @@ Rows parse(const pybind11::tuple& fields) {
           by_class(kTargetMargin, "target_margin"),
           read_grouping(field(kGroup), field(kNumGroups).cast<int64_t>(), shape.samples,
                         shape.positions),
-          read_curriculum(field(kCurriculum)),
+          read_curriculum(field(kCurriculum), field(kHostCurriculum)),
           field(kIgnoreIndex).cast<int64_t>(),
           field(kLabelSmoothing).cast<double>(),
           field(kLogitScale).cast<double>(),
           field(kIsBinary).cast<bool>(),
-          field(kCountsWeights).cast<bool>()};
-}
-
-template <class T>
-Saved<T> read_saved(const TensorView& saved, const Rows& rows) {
-  const int count = saved.ndim() ? int(std::min<int64_t>(saved.size(0), kStatistics)) : 0;
-  return {saved.values<T>(count * rows.shape.rows()), count};
+          field(kCountsWeights).cast<bool>() && !is_soft && !field(kWeight).is_none() &&
+              field(kGroup).is_none()};
 }
 
 // Calls run(a value of the type to compute in, a function that makes a kernel, rows per chunk).
@@ -78,93 +72,36 @@ void with_kernel(const Rows& rows, bool writes_matrix, Run run) {
   });
 }
 
-// Calls visit(kernel, first row, rows) for every tile, in parallel.
-template <class MakeKernel, class Visit>
-void for_all_tiles(const Rows& rows, MakeKernel make_kernel, int64_t chunk_rows, int threads,
-                   Visit visit) {
-  parallel_for(divide_up(rows.shape.rows(), chunk_rows), threads, [&](int64_t chunk) {
-    auto kernel = make_kernel();
-    for_each_tile(chunk, chunk_rows, rows.shape.rows(), [&](int64_t first, int count) {
-      kernel.begin_tile(first, count);
-      visit(kernel, first, count);
-    });
+void forward(Object batch, Object head, int kind, Object result, Object coefficient, Object saved,
+             Object gradient, double upstream, int threads) {
+  const Rows rows = parse(batch);
+  ForwardPass pass(rows.shape.rows(), rows.grouping, head, HeadKind(kind), result, coefficient,
+                   saved, threads);
+  const Matrix early = TensorView(gradient, "gradient", Origin::Fresh).matrix(rows.shape);
+  if (early) early.advise_huge_pages(early.extent);
+  with_kernel(rows, bool(early), [&](auto zero, auto make_kernel, int64_t chunk_rows) {
+    pass.run<decltype(zero)>(make_kernel, chunk_rows, early, upstream);
   });
 }
 
-// `output` takes a loss per row if there are no groups, and otherwise the groups' totals.
-void forward(const pybind11::tuple& fields, Object output_object, Object saved_object, int threads) {
-  const Rows rows = parse(fields);
-  const TensorView output(output_object, "output", Origin::Fresh);
-  const TensorView statistics(saved_object, "saved", Origin::Fresh);
-  const int64_t row_count = rows.shape.rows(), groups = rows.grouping.groups;
-  const pybind11::gil_scoped_release without_gil;
-  with_kernel(rows, false, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
-    using T = decltype(zero);
-    const Saved<T> saved = read_saved<T>(statistics, rows);
-    const auto compute = [&](auto& kernel, T* losses) {
-      kernel.compute_losses(losses);
-      kernel.save_statistics(saved);
-    };
-    const auto write_losses = [&](T* all_losses) {
-      for_all_tiles(rows, make_kernel, chunk_rows, threads, [&](auto& kernel, int64_t first, int count) {
-        PerRow<T> losses;
-        compute(kernel, losses);
-        write_run(all_losses + first, 1, count, &losses[0]);
-      });
-    };
-    if (groups == 0) return write_losses(output.required<T>(row_count));
-
-    // With many groups a chunk is too short to pay for a table, so the sums get their own pass.
-    std::unique_ptr<T[]> all_losses;
-    if (chunk_rows < std::min(least_rows_per_table(groups), row_count)) {
-      all_losses.reset(new T[row_count]);
-      write_losses(all_losses.get());
-    }
-    const int64_t table_rows = all_losses ? rows_per_table(row_count, groups) : chunk_rows;
-    double* const totals = output.required<double>(2 * groups);
-    sum_by_group<T>(row_count, rows.grouping, table_rows, threads, totals, [&] {
-      return [&, kernel = make_kernel()](int64_t first, int count, GroupedRows<T>& tile) mutable {
-        kernel.begin_tile(first, count);
-        tile.marks = kernel.marks();
-        if (rows.counts_weights) kernel.read_class_weights(tile.count);
-        if (all_losses) return read_run(&all_losses[first], 1, count, &tile.value[0]);
-        compute(kernel, tile.value);
-      };
-    });
-  });
-}
-
-void backward(const pybind11::tuple& fields, Object saved_object, Object upstream_object,
-              Object coefficient_object, Object output, int threads) {
-  const Rows rows = parse(fields);
-  const int64_t groups = rows.grouping.groups;
-  const TensorView statistics(saved_object, "saved");
-  const Array upstream =
-      TensorView(upstream_object, "upstream").strided(groups ? groups : rows.shape.rows());
-  const double* coefficient =
-      TensorView(coefficient_object, "coefficient", Origin::Fresh).values<double>(groups);
+void backward(Object batch, Object saved, Object upstream, Object coefficient, Object output,
+              int threads) {
+  const Rows rows = parse(batch);
+  const BackwardPass pass(rows.shape.rows(), rows.grouping, saved, upstream, coefficient, threads);
   const Matrix gradient = TensorView(output, "gradient", Origin::Fresh).matrix(rows.shape);
-  const pybind11::gil_scoped_release without_gil;
   if (gradient.data != rows.input.data) gradient.advise_huge_pages(gradient.extent);
   with_kernel(rows, true, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
-    using T = decltype(zero);
-    const Saved<T> saved = read_saved<T>(statistics, rows);
-    const RowGradients<T> gradients(upstream, coefficient, rows.grouping);
-    for_all_tiles(rows, make_kernel, chunk_rows, threads, [&](auto& kernel, int64_t first, int count) {
-      PerRow<T> of_losses;
-      gradients.read(first, count, kernel.marks(), of_losses);
-      kernel.write_gradient(gradient, of_losses, saved);
-    });
+    pass.run<decltype(zero)>(make_kernel, chunk_rows, gradient);
   });
 }
 
-void pseudo_labels(const pybind11::tuple& fields, Object output, int threads) {
-  const Rows rows = parse(fields);
+void pseudo_labels(Object batch, Object output, int threads) {
+  const Rows rows = parse(batch);
   const Matrix labels = TensorView(output, "labels", Origin::Fresh).matrix(rows.shape);
   const pybind11::gil_scoped_release without_gil;
   labels.advise_huge_pages(labels.extent);
   with_kernel(rows, true, [&](auto, auto make_kernel, int64_t chunk_rows) {
-    for_all_tiles(rows, make_kernel, chunk_rows, threads,
+    for_all_tiles(rows.shape.rows(), make_kernel, chunk_rows, threads,
                   [&](auto& kernel, int64_t, int) { kernel.write_pseudo_labels(labels); });
   });
 }
@@ -172,8 +109,8 @@ void pseudo_labels(const pybind11::tuple& fields, Object output, int threads) {
 }  // namespace
 
 void bind_cross_entropy(pybind11::module_& module) {
-  module.def("cross_entropy_forward", forward);
-  module.def("cross_entropy_backward", backward);
+  module.def("rows_forward", forward);
+  module.def("rows_backward", backward);
   module.def("pseudo_labels", pseudo_labels);
 }
 

@@ -96,7 +96,7 @@ struct AlongClasses {
   static ALWAYS_INLINE void fold_lines(T* values, int rows, Combine combine) {
     int row = 0;
     for (; rows - row > W / 4; row += W) store(values + row, fold_each(values + row * W, combine));
-    for (; row < rows; ++row) values[row] = fold_lanes(load(values + row * W), combine)[0];
+    for (; row < rows; ++row) values[row] = fold_one(load(values + row * W), combine);
   }
 
   // Calls step(k, keep), where keep(values, neutral) blanks the lanes past the last class.

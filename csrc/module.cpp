@@ -4,8 +4,8 @@
 namespace robustops {
 void bind_average(pybind11::module_& module);
 void bind_cross_entropy(pybind11::module_& module);
-void bind_group_reduce(pybind11::module_& module);
-void bind_group_weights(pybind11::module_& module);
+void bind_elements(pybind11::module_& module);
+void bind_heads(pybind11::module_& module);
 }  // namespace robustops
 
 PYBIND11_MODULE(MODULE_NAME, module) {
@@ -13,6 +13,6 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   robustops::dlpack::connect();
   robustops::bind_average(module);
   robustops::bind_cross_entropy(module);
-  robustops::bind_group_reduce(module);
-  robustops::bind_group_weights(module);
+  robustops::bind_elements(module);
+  robustops::bind_heads(module);
 }

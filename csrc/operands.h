@@ -111,6 +111,16 @@ struct Array : Operand {
     });
   }
 
+  // As `read`, for an array that may hold integers.
+  template <class T>
+  NEVER_INLINE void read_numbers(int64_t first, int count, T* __restrict to) const {
+    if (dtype < DType::Int64) return read(first, count, to);
+    with_integer_type(dtype, [&](auto stored) {
+      const auto* __restrict from = static_cast<const decltype(stored)*>(data) + first;
+      for (int i = 0; i < count; ++i) to[i] = T(from[i]);
+    });
+  }
+
   template <class T>
   NEVER_INLINE void write(int64_t first, int64_t count, const T* from) const {
     with_float_type(dtype, [&](auto stored) {

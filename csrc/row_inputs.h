@@ -16,7 +16,10 @@ class RowInputs : public Tile<T, Layout> {
         vectors_(vectors),
         spread_(T(rows.label_smoothing / double(rows.shape.classes))) {}
 
-  void read_class_weights(T* to) const { look_up(vectors_.weight, to); }
+  // What each row adds to its group's count, where that is not 1.
+  void read_counts(T* to) const {
+    if (rows_.counts_weights) look_up(vectors_.weight, to);
+  }
 
  protected:
   using Base::at, Base::by_class, Base::change_targets, Base::fill, Base::look_up, Base::next_block,
@@ -25,7 +28,7 @@ class RowInputs : public Tile<T, Layout> {
   void read_row_options() {
     if (rows_.sample_weight) rows_.sample_weight.read(first_row_, count_, &sample_weight_[0]);
     if (rows_.target_margin) look_up(vectors_.target_margin, margin_);
-    if (rows_.weight && rows_.labels) read_class_weights(class_weight_);
+    if (rows_.weight && rows_.labels) look_up(vectors_.weight, class_weight_);
   }
 
   template <class Use>

@@ -5,18 +5,12 @@
 #include <tuple>
 
 #include "row_inputs.h"
+#include "step.h"
 
 namespace robustops {
 
 // What the forward pass can save for the backward pass: the first three, or all.
 enum Statistic { kMax, kRest, kOwn, kMass, kKept, kBiasMax, kBiasSum, kStatistics };
-
-// The first `count` statistics, each with a value for every row of the batch.
-template <class T>
-struct Saved {
-  T* values;
-  int count;
-};
 
 template <class T, class Layout>
 class RowKernel : public RowInputs<T, Layout> {
@@ -30,7 +24,7 @@ class RowKernel : public RowInputs<T, Layout> {
         curriculum_(T(rows.curriculum.value_or(1))),
         sharp_(T(1 - rows.label_smoothing)) {}
 
-  NEVER_INLINE void compute_losses(T* losses) {
+  NEVER_INLINE void compute_losses(T* losses, Saved<T> saved) {
     read_row_options();
     if (rows_.is_binary) {
       std::fill_n(losses, round_up(count_, W), T(0));
@@ -41,6 +35,9 @@ class RowKernel : public RowInputs<T, Layout> {
       measure_softmax();
       finish_softmax_loss(losses);
     }
+    for (int s = 0; s < saved.count; ++s) {
+      std::copy_n(&statistics_[s][0], count_, saved.values + s * rows_.shape.rows() + first_row_);
+    }
     if (!has_ignored_ && !rows_.sample_weight) return;
     for_each_vector([&](int i) INLINE_LAMBDA {
       V loss = load(losses + i);
@@ -49,31 +46,30 @@ class RowKernel : public RowInputs<T, Layout> {
     });
   }
 
-  void save_statistics(Saved<T> saved) const {
-    for (int s = 0; s < saved.count; ++s) {
-      std::copy_n(&statistics_[s][0], count_, saved.values + s * rows_.shape.rows() + first_row_);
-    }
+  // Also writes the gradient, a band at a time, while the band is in the first-level cache.
+  void compute_both(T* losses, Saved<T> saved, const Matrix& gradient, const T* upstream) {
+    for_each_band_alone([&](int slot) {
+      PerRow<T> of_band;
+      compute_losses(of_band, saved);
+      std::copy_n(&of_band[0], count_, losses + slot);
+      write_measured(gradient, upstream + slot, rows_are_one_block());
+    });
   }
 
   // `upstream` is the gradient of each row's loss. Without saved statistics, measures them again.
-  NEVER_INLINE void write_gradient(const Matrix& gradient, T* upstream, Saved<T> saved) {
-    read_row_options();
-    if (rows_.sample_weight) {
-      for_each_vector([&](int i) INLINE_LAMBDA {
-        store(upstream + i, load(upstream + i) * load(&sample_weight_[i]));
+  NEVER_INLINE void write_gradient(const Matrix& gradient, const T* upstream, Saved<T> saved) {
+    if (saved.count == 0 && !rows_.is_binary) {
+      return for_each_band_alone([&](int slot) {
+        read_row_options();
+        measure_softmax();
+        write_measured(gradient, upstream + slot, rows_are_one_block());
       });
     }
+    read_row_options();
     for (int s = 0; s < saved.count; ++s) {
       std::copy_n(saved.values + s * rows_.shape.rows() + first_row_, count_, &statistics_[s][0]);
     }
-    if (!rows_.is_binary) {
-      if (saved.count == 0) measure_softmax();
-      prepare_softmax_gradient(upstream);
-    }
-    write_blocks(gradient, [](Region) {}, [&](Region region) {
-      rows_.is_binary ? write_binary_gradient(gradient, region, upstream)
-                      : write_softmax_gradient(gradient, region);
-    });
+    write_measured(gradient, upstream, false);
   }
 
   void write_pseudo_labels(const Matrix& output) {
@@ -91,7 +87,7 @@ class RowKernel : public RowInputs<T, Layout> {
 
  private:
   using Base::accumulate, Base::at, Base::by_class, Base::fill, Base::fill_line, Base::first_bias,
-      Base::for_each_block, Base::for_each_counted_band, Base::for_each_line, Base::for_each_vector,
+      Base::for_each_band_alone, Base::rows_are_one_block, Base::for_each_block, Base::for_each_counted_band, Base::for_each_line, Base::for_each_vector,
       Base::line_sum, Base::next_block, Base::next_ids, Base::read_bias, Base::read_logits,
       Base::read_row_options, Base::read_targets, Base::values_of, Base::with_class_weights,
       Base::with_logits, Base::write_block, Base::write_blocks;
@@ -112,6 +108,26 @@ class RowKernel : public RowInputs<T, Layout> {
     T* mass;
     T* gap;
   };
+
+  // With `is_at_hand` the tile is one block, and its terms and labels are as measuring left them.
+  NEVER_INLINE void write_measured(const Matrix& gradient, const T* upstream, bool is_at_hand) {
+    PerRow<T> factors;
+    std::copy_n(upstream, count_, &factors[0]);
+    std::fill(&factors[count_], &factors[round_up(count_, W)], T(0));
+    if (rows_.sample_weight) {
+      for_each_vector([&](int i) INLINE_LAMBDA {
+        store(&factors[i], load(&factors[i]) * load(&sample_weight_[i]));
+      });
+    }
+    if (!rows_.is_binary) prepare_softmax_gradient(factors);
+    write_blocks(gradient, [](Region) {}, [&](Region region) {
+      rows_.is_binary ? write_binary_gradient(gradient, region, factors, is_at_hand)
+                      : write_softmax_gradient(gradient, region, is_at_hand);
+    });
+  }
+
+  // Reading soft targets may need spare_.
+  Scratch<T>& terms() { return rows_.scores ? terms_ : spare_; }
 
   // The comparisons are arranged so that NaN passes through. Straight after measure_bias, a row that
   // is one block still has its exponentials in output_.
@@ -144,14 +160,14 @@ class RowKernel : public RowInputs<T, Layout> {
       if (has_terms) {
         return fill_with(i, [&](int k) INLINE_LAMBDA {
           ahead.touch(i, k);
-          return at(bias, i, k) * scale;
+          return rounded(at(bias, i, k) * scale);
         });
       }
       fill_with(i, [&](int k) INLINE_LAMBDA {
         ahead.touch(i, k);
         // Soft scores are mostly 0, where b does not matter. The product still passes NaN on.
         if (is_all_zero(at(y, i, k))) return scale * T(0);
-        return exp_nonpositive(at(bias, i, k) - top) * scale;
+        return rounded(exp_nonpositive(at(bias, i, k) - top) * scale);
       });
     });
     return {targets_.values, region.pitch};
@@ -273,7 +289,7 @@ class RowKernel : public RowInputs<T, Layout> {
 
   void measure_block(Region region) {
     const auto measure = [&](auto logits) INLINE_LAMBDA {
-      normalise(region, logits, {statistics_[kMax], statistics_[kRest], picked_}, spare_, rows_.input);
+      normalise(region, logits, {statistics_[kMax], statistics_[kRest], picked_}, terms(), rows_.input);
     };
     if (spread_ == 0 && !rows_.scores) return with_logits(region, measure);
     const Block<T> z = read_logits(region);
@@ -288,6 +304,7 @@ class RowKernel : public RowInputs<T, Layout> {
     if (needs_kept_share()) add_row_sums(region, labels, target_sum_);
     labels = pseudo_labels(region, labels, next_block(first_bias(), region), true);
     if (needs_kept_share()) add_row_sums(region, labels, statistics_[kKept]);
+    measured_labels_ = labels;
     labels = apply_class_weights(region, labels);
     add_weighted(region, z, {statistics_[kMass], gap_},
                  [&](int i, int k) INLINE_LAMBDA { return at(labels, i, k); });
@@ -369,10 +386,12 @@ class RowKernel : public RowInputs<T, Layout> {
     });
   }
 
-  NEVER_INLINE void write_softmax_gradient(const Matrix& gradient, Region region) {
+  NEVER_INLINE void write_softmax_gradient(const Matrix& gradient, Region region, bool is_at_hand) {
     // The target weights that differ from class to class, other than a class id's own.
     Block<T> labels{};
-    if (rows_.scores) {
+    if (rows_.scores && is_at_hand && !rows_.weight) {
+      labels = measured_labels_;
+    } else if (rows_.scores) {
       labels = pseudo_labels(region, read_targets(region), next_block(first_bias(), region));
     }
     const bool is_weighted = rows_.weight && (rows_.scores || spread_ > 0);
@@ -385,29 +404,39 @@ class RowKernel : public RowInputs<T, Layout> {
       });
     }
     const Lookahead ahead = next_block(rows_.input, region), beyond = next_block(gradient, region);
-    const auto write = [&](auto logits_at, auto less) INLINE_LAMBDA {
+    // exponential(i, k, the row's largest logit) gives a softmax's term.
+    const auto write = [&](auto exponential, auto less) INLINE_LAMBDA {
       write_block(gradient, region, at_target_, [&](int i, int row) INLINE_LAMBDA {
         const V top = Layout::of_rows(&statistics_[kMax][row]);
         const V factor = Layout::of_rows(&exp_factor_[row]);
         const V spread = is_weighted ? V{} : Layout::of_rows(&spread_factor_[row]);
         const V of_label = is_weighted ? splat(T(1)) : Layout::of_rows(&score_factor_[row]);
         return [=](int k) INLINE_LAMBDA {
-          ahead.touch(i, k), beyond.touch(i, k);
-          return factor * exp_nonpositive(logits_at(i, k) - top) - less(i, k, spread, of_label);
+          beyond.touch(i, k);
+          return factor * exponential(i, k, top) - less(i, k, spread, of_label);
         };
       });
     };
+    const auto from_logits = [&](auto logits_at) INLINE_LAMBDA {
+      return [=](int i, int k, V top) INLINE_LAMBDA {
+        ahead.touch(i, k);
+        return exp_nonpositive(logits_at(i, k) - top);
+      };
+    };
+    const auto from_terms = [block = Block<T>{terms().values, region.pitch}](int i, int k, V)
+                                INLINE_LAMBDA { return at(block, i, k); };
     if (labels.data) {
-      const Lookahead next_scores = next_block(rows_.scores, region);
-      return write(values_of(read_logits(region)),
-                   [=](int i, int k, V spread, V of_label) INLINE_LAMBDA {
-                     next_scores.touch(i, k);
-                     return spread + of_label * at(labels, i, k);
-                   });
+      const auto less = [=, next = next_block(rows_.scores, region)](int i, int k, V spread, V of_label)
+                            INLINE_LAMBDA {
+                              next.touch(i, k);
+                              return spread + of_label * at(labels, i, k);
+                            };
+      if (is_at_hand) return write(from_terms, less);
+      return write(from_logits(values_of(read_logits(region))), less);
     }
-    with_logits(region, [&](auto logits_at) INLINE_LAMBDA {
-      write(logits_at, [](int, int, V spread, V) INLINE_LAMBDA { return spread; });
-    });
+    const auto less = [](int, int, V spread, V) INLINE_LAMBDA { return spread; };
+    if (is_at_hand) return write(from_terms, less);
+    with_logits(region, [&](auto logits_at) INLINE_LAMBDA { write(from_logits(logits_at), less); });
   }
 
   Block<T> binary_labels(Region region) {
@@ -415,7 +444,8 @@ class RowKernel : public RowInputs<T, Layout> {
   }
 
   void add_binary_loss(Region region, T* losses) {
-    const Block<T> labels = binary_labels(region), z = read_logits(region);
+    const Block<T> labels = measured_labels_ = binary_labels(region);
+    const Block<T> z = measured_logits_ = read_logits(region);
     const Lookahead ahead = next_block(rows_.input, region);
     for_each_line(region, [&](int i, int row) INLINE_LAMBDA {
       // The sum of log(1 + e) is the log of a product, kept here less 1 so that tiny terms count.
@@ -439,8 +469,10 @@ class RowKernel : public RowInputs<T, Layout> {
     });
   }
 
-  NEVER_INLINE void write_binary_gradient(const Matrix& gradient, Region region, const T* upstream) {
-    const Block<T> labels = binary_labels(region), z = read_logits(region);
+  NEVER_INLINE void write_binary_gradient(const Matrix& gradient, Region region, const T* upstream,
+                                          bool is_at_hand) {
+    const Block<T> labels = is_at_hand ? measured_labels_ : binary_labels(region);
+    const Block<T> z = is_at_hand ? measured_logits_ : read_logits(region);
     const Lookahead ahead = next_block(rows_.input, region), beyond = next_block(gradient, region);
     write_block(gradient, region, nullptr, [&](int i, int row) INLINE_LAMBDA {
       return [=, factor = Layout::of_rows(upstream + row)](int k) INLINE_LAMBDA {
@@ -455,7 +487,8 @@ class RowKernel : public RowInputs<T, Layout> {
   PerRow<T> statistics_[kStatistics]{}, picked_{};
   PerRow<T> rise_, gap_, smooth_mass_, smooth_gap_, target_sum_;
   PerRow<T> exp_factor_, at_target_, spread_factor_, score_factor_;
-  Scratch<T> by_line_;
+  Block<T> measured_labels_{}, measured_logits_{};
+  Scratch<T> by_line_, terms_;
 };
 
 }  // namespace robustops

@@ -1,4 +1,4 @@
-// A batch of logits with its targets and options; Rows in robustops/kernels/batches.py.
+// A batch of logits with its targets and options; Rows in robustops/kernels/interface.py.
 #pragma once
 
 #include <vector>

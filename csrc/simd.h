@@ -126,6 +126,17 @@ ALWAYS_INLINE V max(V first, V second) {
   return first > second ? first : second;
 }
 
+// Keeps a product from fusing with the sum that uses it, where two loops must round alike.
+template <class V>
+ALWAYS_INLINE V rounded(V values) {
+#if defined(__AVX2__)
+  asm("" : "+v"(values));
+#elif defined(__aarch64__)
+  asm("" : "+w"(values));
+#endif
+  return values;
+}
+
 // Whether no bit is set.
 template <class V>
 ALWAYS_INLINE bool is_all_zero(V values) {

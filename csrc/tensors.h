@@ -166,6 +166,13 @@ class TensorView {
   int64_t size_ = 1, shape_[3] = {1, 1, 1}, strides_[3] = {0, 0, 0};
 };
 
+// A field of one of the named tuples in robustops/kernels/interface.py.
+inline Object field(Object record, int place) {
+  PyObject* value = PyTuple_GetItem(record.ptr(), place);
+  if (value == nullptr) throw pybind11::error_already_set();
+  return value;
+}
+
 // One id per row, or one per sample of `positions` rows.
 inline Grouping read_grouping(Object group, int64_t groups, int64_t samples, int64_t positions) {
   const TensorView ids(group, "group");

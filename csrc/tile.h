@@ -33,6 +33,27 @@ class Tile {
   }
 
  protected:
+  // Calls visit(the band's place in this tile) with each band as a tile of its own.
+  template <class Visit>
+  ALWAYS_INLINE void for_each_band_alone(Visit visit) {
+    if (count_ <= size_.rows) return visit(0);
+    const PerRow<Int<T>> labels = label_;
+    const int64_t first_row = first_row_;
+    const int count = count_;
+    const bool has_ignored = has_ignored_;
+    for (int slot = 0; slot < count; slot += size_.rows) {
+      first_row_ = first_row + slot;
+      count_ = std::min(size_.rows, count - slot);
+      std::copy_n(&labels[slot], count_, &label_[0]);
+      pad_with_ignored(&label_[0], count_);
+      has_ignored_ = has_ignored && count_ignored(0, count_) > 0;
+      visit(slot);
+    }
+    label_ = labels, first_row_ = first_row, count_ = count, has_ignored_ = has_ignored;
+  }
+
+  bool rows_are_one_block() const { return rows_.shape.classes <= size_.classes; }
+
   template <class Visit>
   ALWAYS_INLINE void for_each_vector(Visit visit) const {
     for (int i = 0, count = count_; i < count; i += W) visit(i);

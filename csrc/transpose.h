@@ -112,6 +112,17 @@ ALWAYS_INLINE Vec<T> fold_each(const T* vectors, Combine combine) {
   }
 }
 
+// As one lane of `fold_each`, and in its order, so that a row's sum does not depend on its band.
+template <class V, class Combine, int Distance = 1>
+ALWAYS_INLINE Element<V> fold_one(V values, Combine combine) {
+  if constexpr (Distance == kLanes<Element<V>>) {
+    return values[0];
+  } else {
+    values = combine(values, shuffle<detail::Swap<Distance>>(values, values));
+    return fold_one<V, Combine, 2 * Distance>(values, combine);
+  }
+}
+
 // For 1 <= classes <= kLanes<T>.
 template <class T>
 const Transposition<T>& transposition(int64_t classes) {

@@ -31,8 +31,7 @@ from robustops.ops.debias import (
     debiased_cross_entropy,
     pseudo_labels,
 )
-from robustops.ops.group_reduce import group_reduce
-from robustops.ops.reductions import GroupLoss
+from robustops.ops.group_reduce import GroupLoss, group_reduce
 from robustops.training import (
     AdjustedModel,
     BalancedSampler,

@@ -25,17 +25,24 @@ PUBLIC = {"_asdict", "_fields", "_make", "_replace"}
 TESTED_BY = {
     "test_function_transforms": "_C _are_functorch_transforms_active _current_level _has_storage",
     "test_tracers_record_the_op_rather_than_its_result": (
-        "_is_tracing _len_torch_dispatch_stack _python_dispatch"
+        "_len_torch_dispatch_stack _python_dispatch"
     ),
     "test_a_fingerprint_tells_apart_views_of_one_address": "_dynamo",
     "test_values_that_cannot_be_read_are_asserted": "_assert_async",
     "test_another_use_that_autograd_would_miss": "_autograd _top_saved_tensors_default_hooks",
-    "test_a_view_of_a_parameter_is_kept": "_base",
+    "test_a_model_under_hooks_with_the_loss_outside": "_raw_saved_",
+    "test_class_weights_changed_in_place_are_followed": "_version",
+    "test_averaged_spectral_norm_layers_have_a_norm_of_one": "_SpectralNorm _u",
+    "test_a_hooks_cached_weight_follows_the_average_and_comes_back": (
+        "_forward_pre_hooks _tensor_name"
+    ),
+    "test_process_groups_and_dtensors": "_world",
+    "test_an_averager": "_process_group",
+    "test_a_setting_that_loading_would_undo_is_refused": "_anneal_func_type _milestones",
+    "test_a_class_label_names_its_groups": "_get_dataloader _prepare_inputs",
     "test_a_gradient_penalty": "_is_zerotensor",
     "test_every_batch_norm_and_no_other_layer_is_found": "_BatchNorm",
-    "test_a_modules_own_tables_stay_live": (
-        "_buffers _modules _non_persistent_buffers_set _parameters"
-    ),
+    "test_a_modules_own_tables_stay_live": ("_non_persistent_buffers_set _parameters"),
     "test_wrappers_add_nothing_to_a_name": (
         "_checkpoint_wrapped_module _fsdp_wrapped_module _orig_mod"
     ),
@@ -124,20 +131,7 @@ def test_a_write_through_dlpack_does_not_reach_a_lazy_copy():
     assert not torch.equal(criterion.log_weights, before)
 
 
-def test_the_base_of_function_apply_makes_a_whole_node():
-    logits, target = batch()
-    packed = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x) or x, lambda x: x):
-        loss = cross_entropy(logits, target)
-    assert loss.grad_fn.next_functions[0][0].variable is logits
-    assert any(tensor is logits for tensor in packed)
-    expected = torch.autograd.grad(F.cross_entropy(logits, target), logits)
-    assert_close(torch.autograd.grad(loss, logits), expected)
-    with pytest.raises(RuntimeError, match="a second time"):
-        loss.backward()
-
-
-def test_the_base_of_function_apply_takes_a_tensor_that_outlived_torch_func():
+def test_a_tensor_that_outlived_torch_func():
     (logits, target), escaped = batch(), []
     torch.func.grad(lambda x: escaped.append(x * logits) or x.sum())(torch.ones(()))
     losses = [loss(escaped[0], target) for loss in (cross_entropy, F.cross_entropy)]
@@ -230,7 +224,7 @@ def test_state_goes_through_a_parent_module():
     logits, target = batch()
     trained.loss(logits, target, target)
     state = trained.state_dict()
-    assert list(state) == ["loss.log_weights", "loss.level"]
+    assert list(state) == ["loss.log_weights", "loss.level", "loss.absence"]
     fresh.load_state_dict(state)
     assert torch.equal(fresh.loss.group_weights, trained.loss.group_weights)
     state["loss.other"] = state.pop("loss.level")

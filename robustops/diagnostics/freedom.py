@@ -17,9 +17,9 @@ from robustops.diagnostics.estimates import mean_and_error
 from robustops.diagnostics.runs import Train, borrowed, fit_copy
 from robustops.diagnostics.seeds import make_generator, seeded
 from robustops.diagnostics.subspace import trainable_size
+from robustops.losses.row_functions import is_elementwise
 from robustops.training.batches import predict
 from robustops.training.parallel import device_of
-from robustops.training.row_losses import is_elementwise
 
 type Activation = Literal["identity", "softmax", "sigmoid"]
 

@@ -30,11 +30,11 @@ from robustops.integrations.transformers_modes import KeepBatchNormFrozen
 from robustops.integrations.transformers_own_loss import LossProbe, OwnLoss
 from robustops.integrations.transformers_steps import SkipNonFiniteSteps
 from robustops.losses.group_dro import GroupCriterion
+from robustops.losses.row_functions import unreduced
 from robustops.training.checkpoint_file import claimed
 from robustops.training.groups import Groups, Names
 from robustops.training.metrics import GroupMetrics
 from robustops.training.results import Evaluation
-from robustops.training.row_losses import unreduced
 from robustops.training.sampling import BalancedSampler
 from robustops.training.scoring import score_rows
 from robustops.training.trees import map_leaves, snapshot

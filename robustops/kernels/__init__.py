@@ -1,14 +1,15 @@
 """Chooses the back end that does an op's arithmetic.
 
-Each back end is a package with one module per kernel family, and the modules of one family offer
-the same functions. `reference` defines them.
+Each back end is a package with the modules `steps` (see `interface`) and `average`, which offer the
+same functions in all of them. `reference` defines those.
 """
 
 import functools
 import importlib
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -39,7 +40,7 @@ def use_backend(name: str) -> Iterator[None]:
         forced = previous
 
 
-def load(family: str, tensor: torch.Tensor) -> ModuleType:
+def load(family: str, tensor: torch.Tensor) -> Any:
     """Return the module that holds a family's kernels for the device of `tensor`."""
     return _load(family, "cpu" if tensor.is_cpu else tensor.device.type, forced)
 
@@ -57,9 +58,14 @@ def _default_backend(device_type: str) -> str:
 
 
 @functools.cache
-def _load(family: str, device_type: str, name: str | None) -> ModuleType:
+def _load(family: str, device_type: str, name: str | None) -> Any:
     name = name or _default_backend(device_type)
     if name in INSTRUCTION_SETS and device_type != "cpu":
         raise ValueError(f"the {name} back end cannot read {device_type} tensors")
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        raise ImportError(
+            "robustops runs on GPUs through Triton, which is not installed. Install the version "
+            'that your torch requires, or run plain PyTorch inside use_backend("reference").'
+        )
     package = "cpu" if name in INSTRUCTION_SETS else name
     return importlib.import_module(f"robustops.kernels.{package}.{family}")

@@ -2,21 +2,35 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from robustops.kernels.dtypes import total_type
+from robustops.kernels.interface import Operands, Rows, Share
 from robustops.kernels.reference.ids import checked_ids, require
 from robustops.ops.checks import check_ids, check_tensor
-from robustops.ops.family import Batch
+from robustops.ops.elements import expanded
 from robustops.ops.group_reduce import group_reduce
-from robustops.ops.group_weights import refuse_recomputation
 from robustops.ops.rows import as_chain
 
-Labels = Tensor | Sequence[Tensor]
+type Labels = Tensor | Sequence[Tensor]
+
+# Class weights are added in float32 tiles by the kernels and in float64 by accumulate().
+_WEIGHT_SUM_TOLERANCE = 1e-5
+
+
+class Declared(NamedTuple):
+    """What the labels given to `accumulate` say of this rank's micro-batches."""
+
+    # Each group's number of rows, or their class weights' sum.
+    counts: Tensor
+    # The numbers of rows in a micro-batch, ignored ones included.
+    sizes: set[int]
+    # Whether masks, and not the targets, gave the rows their shape.
+    is_shaped_by_masks: bool
 
 
 class SplitStep:
@@ -26,11 +40,11 @@ class SplitStep:
     """
 
     def __init__(
-        self, counts: Tensor, sizes: set[int], is_training: bool, ranks: int, process_group: Any
+        self, declared: Declared, is_training: bool, ranks: int, process_group: Any
     ) -> None:
-        self.is_training, self.ranks, self.process_group = is_training, ranks, process_group
-        self.local_counts, self._sizes = counts, sizes
-        self.counts = self.add_ranks(counts)
+        self.declared, self.is_training = declared, is_training
+        self.ranks, self.process_group = ranks, process_group
+        counts = self.counts = self.add_ranks(declared.counts)
         self.totals = counts.new_zeros(1, 2, len(counts))
         # For a criterion that needs only to know whether the whole step was finite.
         self.loss = counts.new_zeros(())
@@ -47,26 +61,23 @@ class SplitStep:
             dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
-    def check_declared(self, batch: Batch) -> None:
-        """Catch at the call, before any gradient, labels that were read as other rows."""
-        if not torch.compiler.is_compiling() and math.prod(batch.row_shape()) not in self._sizes:
+    def share_of(self, batch: Operands, is_recorded: bool = True) -> Share:
+        """The head of one call. It catches labels that were read as other rows in time."""
+        shape = check_tensor(batch.input, "input").shape
+        if isinstance(batch, Rows):
+            shape = shape[:1] + shape[2:] if len(shape) > 1 else shape[:0]
+        if not torch.compiler.is_compiling() and math.prod(shape) not in self.declared.sizes:
             raise ValueError(
-                f"this call has rows of shape {tuple(batch.row_shape())}, but accumulate() counted "
-                f"micro-batches of {sorted(self._sizes)} rows. It reads integer targets as class "
-                "ids and float targets as scores over dimension 1, so pass one-hot targets as "
-                "floats, or pass `masks` with one entry per row"
+                f"this call has rows of shape {tuple(shape)}, but accumulate() counted "
+                f"micro-batches of {sorted(self.declared.sizes)} rows. Under a softmax it reads "
+                "integer targets as class ids and float targets as scores over dimension 1, so "
+                "pass one-hot targets as floats, or pass `masks` with one entry per row"
             )
+        return Share(self.coefficient, self.constant_per_row, self.totals if is_recorded else None)
 
-    def share(self, totals: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        sums, counts = totals.sum(0)
-        loss = (sums * self.coefficient).sum() + counts.sum() * self.constant_per_row
-        return loss.to(dtype), self.coefficient
-
-    def record_and_share(self, totals: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if not torch.compiler.is_compiling():
-            refuse_recomputation()
-        self.totals.add_(totals.sum(0, keepdim=True))
-        return self.share(totals, dtype)
+    def check_seen_here(self, is_weighted: bool = False) -> None:
+        tolerance = _WEIGHT_SUM_TOLERANCE if is_weighted else 0.0
+        check_seen(self.totals[0, 1], self.declared.counts, tolerance)
 
 
 def check_seen(seen: Tensor, declared: Tensor, tolerance: float = 0.0) -> None:
@@ -82,10 +93,10 @@ def count_rows(
     groups: Labels | None,
     masks: Labels | None,
     num_groups: int,
-    ignore_index: int,
+    reading: tuple[Any, int],
     class_weight: Tensor | None,
-) -> tuple[Tensor, set[int]]:
-    """Each group's number of rows, or their class weights' sum; and the micro-batches' sizes."""
+) -> Declared:
+    """`reading` is the criterion's `loss` and `ignore_index`."""
     given = {
         name: as_chain(labels)
         for name, labels in (("targets", targets), ("groups", groups), ("masks", masks))
@@ -94,29 +105,30 @@ def count_rows(
     lengths = {name: len(labels) for name, labels in given.items()}
     if len(set(lengths.values())) != 1 or 0 in lengths.values():
         raise ValueError(f"accumulate() needs the labels of each micro-batch, got {lengths}")
+    is_shaped_by_masks = masks is not None and (targets is None or reading[0] == "softmax")
     counts, sizes = [], set()
     for labels in zip(*given.values(), strict=True):
         batch = {name: check_tensor(x, name) for name, x in zip(given, labels, strict=True)}
-        counted = _counted_rows(ignore_index, **batch)
+        if is_shaped_by_masks:
+            counted = batch["masks"] != 0
+        elif targets is None:
+            counted = torch.ones_like(batch["groups"], dtype=torch.bool)
+        else:
+            counted = _counted_rows(batch["targets"], *reading)
+            if masks is not None:
+                counted = counted & expanded(batch["masks"] != 0, counted.shape)
         sizes.add(counted.numel())
         counts.append(_count(counted, batch, num_groups, class_weight))
-    return torch.stack(counts).sum(0), sizes
+    return Declared(torch.stack(counts).sum(0), sizes, is_shaped_by_masks)
 
 
-def _counted_rows(
-    ignore_index: int,
-    targets: Tensor | None = None,
-    groups: Tensor | None = None,
-    masks: Tensor | None = None,
-) -> Tensor:
-    if masks is not None:
-        return masks != 0
-    if targets is None:
-        assert groups is not None
-        return torch.ones_like(groups, dtype=torch.bool)
-    if targets.is_floating_point():
-        return torch.ones_like(targets[:, 0] if targets.ndim > 1 else targets, dtype=torch.bool)
-    return check_ids(targets, "targets").long() != ignore_index
+def _counted_rows(targets: Tensor, loss: Any, ignore_index: int) -> Tensor:
+    if not (targets.is_floating_point() or loss == "squared"):
+        return check_ids(targets, "targets").long() != ignore_index
+    if loss == "sigmoid":
+        return targets != ignore_index
+    is_scores = loss == "softmax" and targets.ndim > 1
+    return torch.ones_like(targets[:, 0] if is_scores else targets, dtype=torch.bool)
 
 
 def _count(
@@ -128,5 +140,9 @@ def _count(
         return group_reduce(counted, batch["groups"], num_groups, mask=counted).count.to(dtype)
     if class_weight is None or targets is None or targets.is_floating_point():
         return counted.sum().to(dtype).unsqueeze(0)
+    return sum_of_class_weights(targets, counted, class_weight).unsqueeze(0)
+
+
+def sum_of_class_weights(targets: Tensor, counted: Tensor, class_weight: Tensor) -> Tensor:
     labels = checked_ids(targets, counted, len(class_weight), "targets")
-    return (class_weight.to(counted.device, dtype)[labels] * counted).sum().unsqueeze(0)
+    return (class_weight.to(counted.device, total_type(counted.device))[labels] * counted).sum()

@@ -19,6 +19,11 @@ def as_vector(
     """
     refuse_gradient(numbers, name)
     if isinstance(numbers, Tensor):
+        if numbers.is_meta:
+            raise ValueError(
+                f"{name} is on the meta device and holds no values; in a model that is built "
+                'there, pass a list, or a tensor made with device="cpu"'
+            )
         # A compiled graph keeps to its device, where a failed check is an assertion.
         vector = numbers if torch.compiler.is_compiling() else numbers.cpu()
         vector = vector.to(total_type(vector.device), copy=True)
@@ -48,3 +53,20 @@ def class_prior(class_counts: Any) -> Tensor:
     counts = as_counts(class_counts, "class_counts")
     counts = counts.maximum(torch.where(counts > 0, counts, torch.inf).min())
     return counts / counts.sum()
+
+
+def log_odds(class_counts: Any) -> Tensor:
+    """Each label's log(positives / negatives), from counts of shape (2,) or (labels, 2).
+
+    As in `class_prior`, a side with no example is as frequent as the rarest one that has some.
+    """
+    table = class_counts
+    if not isinstance(table, Tensor):
+        table = as_float_tensor(in_id_order(table, "class_counts", 2, omits_zeros=True))
+    if table.ndim not in (1, 2) or table.shape[-1] != 2:
+        raise ValueError(
+            "under a sigmoid class_counts must be (negatives, positives), of shape (2,) or "
+            f"(labels, 2), got shape {tuple(table.shape)}"
+        )
+    negatives, positives = class_prior(table.flatten()).log().view(-1, 2).unbind(1)
+    return positives - negatives

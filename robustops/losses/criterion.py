@@ -1,34 +1,42 @@
-"""What every criterion shares: its options, its state, and the `accumulate` context."""
+"""What every criterion shares: its settings, and the `accumulate` context."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, override
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from robustops.kernels.dtypes import total_type
 from robustops.losses.accumulation import Labels, SplitStep, count_rows
-from robustops.losses.counts import as_vector
+from robustops.losses.row_functions import Function
+from robustops.losses.state import StateModule
+from robustops.ops.process_groups import ProcessGroupAttribute
 from robustops.ops.rows import check_label_smoothing
+
+type Loss = Literal["softmax", "sigmoid", "squared"] | Function
 
 _HAS_DISTRIBUTED = dist.is_available()
 
 
-class Criterion(nn.Module):
+class Criterion(StateModule):
     """The base class of all the losses here.
 
-    A criterion's tensors are plain attributes, not buffers, so that casting a parent module does
-    not round them, DDP does not broadcast them and a weight average does not average them. They
-    follow the input's device, and the state among them is in `state_dict()`.
+    A subclass that writes its own `forward` must return the mean over its rows. `Trainer` and
+    `robustops.accumulate` then split its steps as they do those of any other function.
+
+    Attributes:
+        loss: What a row's loss is: "softmax", "sigmoid", "squared", or a function.
+        uses_groups: Whether a call takes the rows' groups.
+        corrects_imbalance: "classes" or "groups" if it makes up for their unequal sizes, which a
+            balanced sampler would do a second time.
     """
 
     uses_groups = False
     num_groups = 1
-    # The attributes that are saved, and those that only follow the input's device.
-    _state: tuple[str, ...] = ()
-    _constants: tuple[str, ...] = ()
+    process_group = ProcessGroupAttribute()
+    # The attributes that `settings` reports.
+    _settings: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -41,13 +49,30 @@ class Criterion(nn.Module):
     ) -> None:
         super().__init__()
         check_label_smoothing(label_smoothing)
+        self.loss: Any = "softmax"
         self.weight = self._keep_vector(weight, "weight")
         self.ignore_index = ignore_index
         self.label_smoothing = label_smoothing
         self.process_group = process_group
         self.synchronize = synchronize
-        self._device: torch.device | None = torch.device("cpu")
         self._split: SplitStep | None = None
+
+    @property
+    def corrects_imbalance(self) -> Literal["classes", "groups"] | None:
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """What the criterion was built with, as plain values and tensors. Its state is not here."""
+        names = ("loss", "weight", "ignore_index", "label_smoothing", *self._settings)
+        values = {name.lstrip("_"): getattr(self, name) for name in names}
+        if callable(self.loss):
+            values["loss"] = "a function"
+        # What is being learned changes from step to step, as state does.
+        return {
+            name: value
+            for name, value in values.items()
+            if not (isinstance(value, Tensor) and value.requires_grad)
+        }
 
     @contextmanager
     def accumulate(
@@ -59,13 +84,18 @@ class Criterion(nn.Module):
         moves once, on a clean exit, so a group criterion acts as with `lagged=True`.
 
         Args:
-            targets: The targets of each micro-batch. A floating-point target with more than one
-                dimension is read as soft scores, with its classes in dimension 1.
+            targets: The targets of each micro-batch. Under a softmax, a floating-point target with
+                more than one dimension is read as soft scores, with its classes in dimension 1.
             groups: The group ids of each micro-batch, for a group criterion.
-            masks: For `reduce`, the mask of each micro-batch, in place of `targets`.
+            masks: The mask of each micro-batch. For `reduce` they take the place of `targets`.
         """
         if self._split is not None:
             raise RuntimeError("accumulate() cannot be nested")
+        if not self.splits_its_steps:
+            raise TypeError(
+                f"{type(self).__name__} computes its own loss, so it cannot share one out; use "
+                "`with robustops.accumulate(criterion, targets, groups) as share`"
+            )
         if self.uses_groups and groups is None:
             raise ValueError(f"{type(self).__name__}.accumulate() needs the groups")
         split = self._split = self._begin_split(targets, groups, masks)
@@ -75,23 +105,42 @@ class Criterion(nn.Module):
             self._split = None
         self._end_split(split)
 
+    @property
+    def splits_its_steps(self) -> bool:
+        """Whether `accumulate` works, as it does for every criterion built on our losses."""
+        return type(self)._end_split is not Criterion._end_split
+
     def _begin_split(
         self, targets: Labels | None, groups: Labels | None, masks: Labels | None
     ) -> SplitStep:
-        counts, sizes = count_rows(
-            targets, groups, masks, self.num_groups, self.ignore_index, self._counted_weight()
+        declared = count_rows(
+            targets, groups, masks, self.num_groups, self._reading(), self._counted_weight()
         )
-        self._follow(counts)
+        self._follow(declared.counts)
         is_training = self._is_training()
-        return SplitStep(counts, sizes, is_training, self._ranks(is_training), self.process_group)
+        ranks = self._ranks(is_training)
+        return SplitStep(declared, is_training, ranks, self.process_group if ranks > 1 else None)
 
     def _end_split(self, split: SplitStep) -> None:
-        raise NotImplementedError
+        """Check that the declared rows were seen, and move any state."""
 
-    def _current_split(self) -> SplitStep | None:
-        """A validation pass in the middle of a step is no part of it."""
+    def _reading(self) -> tuple[Loss, int]:
+        """The loss and the `ignore_index` by which `accumulate` finds the rows in a target."""
+        return self.loss, self.ignore_index
+
+    def _current_split(self, **overrides: Any) -> SplitStep | None:
+        """The step that this call is part of, which must not change what was counted."""
         split = self._split
-        return split if split is not None and split.is_training == self._is_training() else None
+        # A validation pass in the middle of a step is no part of it.
+        if split is None or split.is_training != self._is_training():
+            return None
+        for name, value in overrides.items():
+            if value is not None and (name == "weight" or value != getattr(self, name)):
+                raise ValueError(
+                    f"accumulate() has counted the rows already, so give {name} to the "
+                    "criterion's constructor and not to the call"
+                )
+        return split
 
     def _counted_weight(self) -> Tensor | None:
         """The class weights, if a mean divides by their sum and not by the number of rows."""
@@ -105,107 +154,8 @@ class Criterion(nn.Module):
             return dist.get_world_size(self.process_group)
         return 1
 
-    def _options(self, input: Tensor, overrides: dict[str, Any]) -> dict[str, Any]:
-        self._follow(input)
-        if self._split is not None:
-            self._check_overrides(overrides)
-        return {
-            "weight": self.weight,
-            "ignore_index": self.ignore_index,
-            "label_smoothing": self.label_smoothing,
-            **overrides,
-        }
-
-    def _check_overrides(self, overrides: dict[str, Any]) -> None:
-        changed: list[str] = [
-            name
-            for name in ("ignore_index", "reduction")
-            if name in overrides and overrides[name] != getattr(self, name, None)
-        ]
-        if overrides.get("counts_weights") and "weight" in overrides:
-            changed.append("weight")
-        if changed and self._current_split() is not None:
-            raise ValueError(
-                f"accumulate() has counted the rows already, so give {changed[0]} to the "
-                "criterion's constructor and not to the call"
-            )
-
-    def _keep_vector(self, vector: Any, name: str) -> Tensor | None:
-        """A tensor that is being learned stays itself, so that its gradient reaches it."""
-        if (
-            vector is None
-            or isinstance(vector, nn.Parameter)
-            or getattr(vector, "requires_grad", False)
-        ):
-            return vector
-        exact = as_vector(vector, name)
-        # On a GPU, a float64 vector costs each pass over float32 logits one more launch.
-        return exact.float() if torch.equal(exact.float().double(), exact) else exact
-
-    def _follow(self, input: Tensor) -> None:
-        # A meta input only asks for shapes, and moving there would lose the state.
-        if isinstance(input, Tensor) and input.device != self._device and not input.is_meta:
-            self._move_to(input.device)
-
-    def _move_to(self, device: torch.device) -> None:
-        # Tensors made in inference mode could not be trained with afterwards.
-        with torch.inference_mode(False):
-            for name in ("weight", *self._state, *self._constants):
-                tensor = getattr(self, name)
-                if not (tensor is None or tensor.requires_grad or isinstance(tensor, nn.Parameter)):
-                    dtype = total_type(device) if tensor.dtype == torch.float64 else tensor.dtype
-                    setattr(self, name, tensor.to(device, dtype))
-        self._device = device
-
+    @override
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # torch.load may have put the tensors on another device. A copy is in no accumulate().
-        super().__setstate__({**state, "_device": None, "_split": None})
-
-    def _replicate_for_data_parallel(self) -> Any:
-        if self._state:
-            raise RuntimeError(
-                f"nn.DataParallel would drop the state of {type(self).__name__} after each step; "
-                "keep the criterion outside the model, or use DistributedDataParallel"
-            )
-        return super()._replicate_for_data_parallel()
-
-    def _saved_tensors(self) -> dict[str, Tensor]:
-        saved = {name: getattr(self, name) for name in self._state}
-        if self.weight is not None and not isinstance(self.weight, nn.Parameter):
-            saved["weight"] = self.weight
-        return saved
-
-    def _check_loaded(self, loaded: dict[str, Tensor]) -> None:
-        """Raise ValueError if state of the right shapes still cannot belong to this criterion."""
-
-    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, tensor in self._saved_tensors().items():
-            destination[prefix + name] = tensor.detach()
-
-    def _load_from_state_dict(self, state_dict: dict, prefix: str, *arguments: Any) -> None:
-        # First, because it runs the pre-hooks, which may rename keys.
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
-        missing_keys, unexpected_keys, errors = arguments[2:5]
-        own = self._saved_tensors()
-        loaded = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}
-        known = {prefix + name for name in own}
-        unexpected_keys[:] = [key for key in unexpected_keys if key not in known]
-        missing_keys.extend(prefix + name for name in own if name not in loaded)
-        try:
-            for name, tensor in loaded.items():
-                if not isinstance(tensor, Tensor) or tensor.shape != own[name].shape:
-                    raise ValueError(
-                        f"size mismatch for {name}: expected shape {tuple(own[name].shape)}, "
-                        f"got {tuple(getattr(tensor, 'shape', ()))}"
-                    )
-                if tensor.isnan().any():
-                    raise ValueError(f"{name} holds NaN")
-            self._check_loaded(loaded)
-        except ValueError as error:
-            errors.append(f"{prefix or type(self).__name__}: {error}")
-            return
-        # Half of a state is worse than none.
-        if all(name in loaded for name in self._state):
-            for name, tensor in loaded.items():
-                own[name].detach().copy_(tensor.detach())
+        # Version 0.2.0 knew one loss. A copy is in no accumulate().
+        earlier = {} if "loss" in state.get("_modules", ()) else {"loss": "softmax"}
+        super().__setstate__({**earlier, **state, "_split": None})

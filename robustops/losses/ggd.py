@@ -4,25 +4,26 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, Literal, override
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from robustops.kernels.dtypes import total_type
+from robustops.kernels.interface import Rows
 from robustops.kernels.reference.ids import can_read
+from robustops.losses import optimizer_steps
 from robustops.losses.accumulation import Labels, SplitStep
-from robustops.losses.criterion import Criterion
-from robustops.losses.cross_entropy import ReducedLoss
-from robustops.ops.debias import BiasLogits, as_scores, is_sigmoid
-from robustops.ops.group_weights import refuse_recomputation
-from robustops.ops.rows import as_chain
+from robustops.losses.criterion import Criterion, Loss
+from robustops.losses.cross_entropy import reduce_in_step
+from robustops.ops.cross_entropy import check_reduction
+from robustops.ops.debias import ONE_LOGIT_REMEDY, BiasLogits, as_scores, is_sigmoid, pseudo_labels
+from robustops.ops.heads import refuse_recomputation
+from robustops.ops.rows import as_chain, refuse_one_class, split_curriculum
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-class GGDLoss(ReducedLoss):
+class GGDLoss(Criterion):
     """The whole greedy objective, for one backward pass through the biased and the base models.
 
     Each biased model is fitted to what the chain before it leaves of the target, and the base
@@ -32,12 +33,14 @@ class GGDLoss(ReducedLoss):
     Args:
         total_steps: With T optimiser steps, use the curriculum lambda = sin(pi t / 2T). Without,
             use gradient supervision. t moves only in training mode with gradients enabled, and not
-            on a non-finite loss.
+            on a non-finite loss. All the calls before one step of a torch optimiser count as one.
         start: lambda at t = 0. The sine then runs from that value to 1.
         activation: "softmax", or "sigmoid" for binary cross-entropy on VQA-style soft scores.
+            By default the `loss` of `base`, or else "softmax".
         base: A criterion that computes the base model's term on the de-biased targets, such as a
             `GroupDROLoss` or a `LogitAdjustedLoss`. Its `ignore_index` holds for all the terms.
-        **options: Those of `CrossEntropyLoss`. "mean" divides by the number of rows not ignored.
+        weight, ignore_index, reduction, label_smoothing, process_group, synchronize: As in
+            `CrossEntropyLoss`, but "mean" divides by the number of rows not ignored.
 
     Example:
         >>> GGDLoss()(torch.zeros(1, 2), torch.tensor([0]), torch.zeros(1, 2))
@@ -45,28 +48,34 @@ class GGDLoss(ReducedLoss):
     """
 
     _state = ("step",)
+    _constants = ("_window",)
+    _settings = ("total_steps", "start", "reduction")
 
     def __init__(
         self,
         total_steps: int | None = None,
         *,
         start: float = 0.0,
-        activation: str = "softmax",
+        activation: Literal["softmax", "sigmoid"] | None = None,
         base: Criterion | None = None,
-        **options: Any,
+        weight: Any = None,
+        ignore_index: int | None = None,
+        reduction: str | None = None,
+        label_smoothing: float = 0.0,
+        process_group: Any = None,
+        synchronize: bool | None = None,
     ) -> None:
         if base is not None:
-            if not isinstance(base, Criterion) or isinstance(base, GGDLoss):
-                raise TypeError(
-                    f"base must be another robustops criterion, got {type(base).__name__}"
-                )
-            for name in ("ignore_index", "reduction", "process_group", "synchronize"):
-                inherited = getattr(base, name, "mean")
-                if options.setdefault(name, inherited) != inherited:
-                    raise ValueError(f"{name} differs from that of base; set it on base alone")
-            if options.get("weight") is not None or options.get("label_smoothing"):
-                raise ValueError("with a base, give weight and label_smoothing to the base")
-        super().__init__(**options)
+            _check_base(base, activation, weight is not None or bool(label_smoothing))
+        super().__init__(
+            weight,
+            ignore_index=_shared(base, "ignore_index", ignore_index, -100),
+            label_smoothing=label_smoothing,
+            process_group=_shared(base, "process_group", process_group, None),
+            synchronize=_shared(base, "synchronize", synchronize, True),
+        )
+        self.reduction = _shared(base, "reduction", reduction, "mean")
+        check_reduction(self.reduction)
         if total_steps is not None and not total_steps >= 1:
             raise ValueError(f"total_steps must be at least 1, got {total_steps}")
         if not 0 <= start <= 1:
@@ -74,10 +83,22 @@ class GGDLoss(ReducedLoss):
         if start and total_steps is None:
             raise ValueError("start needs total_steps")
         self.total_steps, self.start = total_steps, start
-        self.is_binary = is_sigmoid(activation)
+        self.loss = activation or getattr(base, "loss", "softmax")
+        self.is_binary = is_sigmoid(self.loss)
         self.base = base
         self.uses_groups = base is not None and base.uses_groups
         self.step = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._after_loading()
+
+    @property
+    @override
+    def corrects_imbalance(self) -> Literal["classes", "groups"] | None:
+        return None if self.base is None else self.base.corrects_imbalance
+
+    @override
+    def settings(self) -> dict[str, Any]:
+        of_base = {} if self.base is None else self.base.settings()
+        return super().settings() | {f"base.{name}": value for name, value in of_base.items()}
 
     @property
     def curriculum(self) -> Tensor | None:
@@ -95,9 +116,10 @@ class GGDLoss(ReducedLoss):
             return None
         phase = math.asin(self.start)
         rate = (math.pi / 2 - phase) / self.total_steps
-        if can_read(self.step):
-            return math.sin(min(self.step.item(), self.total_steps) * rate + phase)
-        steps = self.step.to(total_type(self.step.device)).clamp(max=self.total_steps)
+        steps = optimizer_steps.count(self.step, self._window)
+        if isinstance(steps, int):
+            return math.sin(min(steps, self.total_steps) * rate + phase)
+        steps = steps.to(total_type(steps.device)).clamp(max=self.total_steps)
         return (steps * rate + phase).sin()
 
     def forward(
@@ -106,47 +128,96 @@ class GGDLoss(ReducedLoss):
         target: Tensor,
         bias_logits: BiasLogits = (),
         *,
-        prior: Tensor | None = None,
+        prior: Any = None,
         group: Tensor | None = None,
-        **options: Any,
+        reduction: str | None = None,
+        weight: Any = None,
+        ignore_index: int | None = None,
+        label_smoothing: float | None = None,
+        sample_weight: Any = None,
+        logit_offset: Any = None,
+        target_margin: Any = None,
+        overwrite_logits: bool = False,
     ) -> Tensor:
         """`group` is for a `base` that uses groups. The options are those of `cross_entropy`."""
         is_training = self._is_training()
+        has_clock = is_training and self.total_steps is not None
         # First, because checkpointing stops recomputing once it has what the backward pass needs.
-        if is_training and self.total_steps is not None and not torch.compiler.is_compiling():
+        if has_clock and not torch.compiler.is_compiling():
             refuse_recomputation()
         if group is not None and not self.uses_groups:
             raise ValueError("group needs a base that uses groups, such as base=GroupDROLoss(...)")
-        chain = as_chain(bias_logits)
-        target, split = as_scores(target, input), self._current_split()
-        shared = self._options(input, {"prior": prior, "is_binary": self.is_binary, **options})
-        debias = {"bias_logits": chain, "curriculum": self._curriculum()}
+        if not self.is_binary:
+            refuse_one_class(input, None, ONE_LOGIT_REMEDY)
+        self._follow(input)
+        split = self._split and self._current_split(ignore_index=ignore_index, reduction=reduction)
+        target, chain = as_scores(target, input, self.is_binary), as_chain(bias_logits)
+        fixed = tuple([_fixed(logits) for logits in chain])
+        curriculum, ignored = self._curriculum(), self.ignore_index
+        own_weight = self.weight if weight is None else weight
+        settings = (
+            1,
+            ignored if ignore_index is None else ignore_index,
+            self.label_smoothing if label_smoothing is None else label_smoothing,
+            1.0,
+            self.is_binary,
+            False,
+        )
         if self.base is None:
-            loss = self._reduce(input, target, {**shared, **debias}, split)
+            on_device, on_host = split_curriculum(curriculum)
+            vectors = own_weight, sample_weight, logit_offset, target_margin
+            rows = Rows(input, target, None, *vectors, prior, on_device, fixed, *settings, on_host)
+            loss = reduce_in_step(rows, reduction or self.reduction, split, overwrite_logits)
         else:
-            labels = (target, group) if self.uses_groups else (target,)
-            loss = self.base(
-                input, *labels, prior=prior, is_binary=self.is_binary, **debias, **options
-            )
+            options = {
+                "reduction": reduction,
+                "weight": weight,
+                "ignore_index": ignore_index,
+                "label_smoothing": label_smoothing,
+                "sample_weight": sample_weight,
+                "logit_offset": logit_offset,
+                "target_margin": target_margin,
+                "overwrite_logits": overwrite_logits or None,
+            }
+            debias = {"bias_logits": fixed, "prior": prior, "curriculum": curriculum}
+            loss = self._base_loss(self.base, input, target, group, debias, options)
 
         terms_split = split
         if split is None and self.uses_groups and self._ranks(is_training) > 1:
             # A group criterion is exact across ranks by itself, so the other terms must be too.
             terms_split = self._begin_split([target], None, None)
         # Margins shape the base model's predictions, not the biased models'.
-        # The other terms read the biased logits, so those are never overwritten.
-        shared.update(logit_offset=None, target_margin=None, overwrite_logits=False)
+        shared = target, None, own_weight, sample_weight, None, None, prior, None
         for position, logits in enumerate(chain):
             if logits.requires_grad and torch.is_grad_enabled():
-                term = {**shared, "bias_logits": chain[:position]}
-                loss = loss + self._reduce(logits, target, term, terms_split, is_recorded=False)
+                term = Rows(logits, *shared, fixed[:position], *settings)
+                # The other terms read the biased logits, so those are never overwritten.
+                loss = loss + reduce_in_step(
+                    term, reduction or self.reduction, terms_split, False, is_recorded=False
+                )
 
-        if is_training and self.total_steps is not None:
+        if has_clock:
             if split is None:
                 self._advance(loss.detach())
             else:
                 split.loss.add_(loss.detach().sum())
         return loss
+
+    def _base_loss(
+        self,
+        base: Criterion,
+        input: Tensor,
+        target: Tensor,
+        group: Tensor | None,
+        debias: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Tensor:
+        options = {name: value for name, value in options.items() if value is not None}
+        if base.loss == "sigmoid":  # It keeps its own rows, which are single labels.
+            target = pseudo_labels(target, activation="sigmoid", **debias)
+        else:
+            options.update(debias, activation=self.loss)
+        return base(input, target, *[group][: self.uses_groups], **options)
 
     @contextmanager
     def accumulate(
@@ -156,20 +227,49 @@ class GGDLoss(ReducedLoss):
         base = self.base
         # Both read the labels, which may be generators.
         targets, groups, masks = (x if x is None else as_chain(x) for x in (targets, groups, masks))
+        if targets is not None and base is not None and base.loss == "sigmoid":
+            targets = [
+                target if target.is_floating_point() else target.float() for target in targets
+            ]
         with (
             super().accumulate(targets, groups, masks=masks),
             nullcontext() if base is None else base.accumulate(targets, groups, masks=masks),
         ):
             yield
 
+    @override
     def extra_repr(self) -> str:
         return f"total_steps={self.total_steps}, start={self.start}"
 
+    @override
+    def _reading(self) -> tuple[Loss, int]:
+        # Under a sigmoid too, a row is all of a position's labels.
+        return "softmax", self.ignore_index
+
+    @override
+    def _begin_split(
+        self, targets: Labels | None, groups: Labels | None, masks: Labels | None
+    ) -> SplitStep:
+        return super()._begin_split(targets, None, masks)
+
+    @override
     def _end_split(self, split: SplitStep) -> None:
-        if self.base is None:
-            super()._end_split(split)
+        if self.base is None and self.reduction == "mean":
+            split.check_seen_here()
         if split.is_training and self.total_steps is not None:
             self._advance(split.loss)
+
+    @override
+    def _after_loading(self) -> None:
+        self._window = optimizer_steps.new_window(self.step)
+        if self.total_steps is not None:
+            optimizer_steps.watch(self)
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.2.0 had neither `loss` nor a window.
+        super().__setstate__({**state, "loss": "sigmoid" if state["is_binary"] else "softmax"})
+        self._after_loading()
 
     def _advance(self, loss: Tensor) -> None:
         if self._ranks(True) > 1:
@@ -180,8 +280,31 @@ class GGDLoss(ReducedLoss):
         self.step.add_(math.isfinite(loss) if can_read(loss) else loss.abs() < math.inf)
 
 
+def _fixed(logits: Any) -> Any:
+    return logits.detach() if isinstance(logits, Tensor) and logits.requires_grad else logits
+
+
+def _check_base(base: Any, activation: str | None, has_own_options: bool) -> None:
+    if not isinstance(base, Criterion) or isinstance(base, GGDLoss):
+        raise TypeError(f"base must be another robustops criterion, got {type(base).__name__}")
+    if base.loss != "softmax" and (base.loss != "sigmoid" or activation == "softmax"):
+        raise ValueError(f"a base whose loss is {base.loss!r} cannot be de-biased in this way")
+    if has_own_options:
+        raise ValueError("with a base, give weight and label_smoothing to the base")
+
+
+def _shared(base: Criterion | None, name: str, given: Any, default: Any) -> Any:
+    """A setting that holds for all the terms, and so is the base's if there is one."""
+    if base is None:
+        return default if given is None else given
+    inherited = getattr(base, name, default)
+    if given is not None and given != inherited:
+        raise ValueError(f"{name} differs from that of base; set it on base alone")
+    return inherited
+
+
 @torch.no_grad()
-def self_ensemble_twin(model: Model) -> Model:
+def self_ensemble_twin[Model: nn.Module](model: Model) -> Model:
     """A freshly initialised copy of `model`: the biased model of self-ensembling, GGD_se.
 
     Layers reset themselves where they can. Any other trainable parameter is drawn from a normal

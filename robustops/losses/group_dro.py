@@ -1,45 +1,50 @@
 """Group DRO and its CVaR variant (Sagawa et al., ICLR 2020, arXiv 1911.08731)."""
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, override
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustops.kernels.reference.group_weights import check_trained, cvar_weights
+from robustops.kernels.interface import Cvar, Dro, Operands
+from robustops.kernels.reference.heads import (
+    check_trained,
+    compensated,
+    cvar_weights,
+    loss_unit,
+    next_absence,
+)
 from robustops.kernels.reference.ids import require
 from robustops.losses.accumulation import Labels, SplitStep, check_seen
 from robustops.losses.counts import as_counts, as_vector
-from robustops.losses.criterion import Criterion
-from robustops.losses.cross_entropy import add_class_vector
-from robustops.ops.checks import check_num_groups, check_tensor
-from robustops.ops.family import Batch
-from robustops.ops.group_reduce import GROUP_REDUCE, make_values
-from robustops.ops.group_weights import cvar_step, dro_step
-from robustops.ops.reductions import Head, to_weighted_total
-from robustops.ops.rows import CROSS_ENTROPY, make_rows
+from robustops.losses.criterion import Loss
+from robustops.losses.fused import FusedCriterion
+from robustops.losses.row_functions import task_of
+from robustops.ops.checks import check_num_groups
+from robustops.ops.group_reduce import given_losses
+from robustops.ops.heads import apply_head
+from robustops.ops.step import run_step
+
+_ABSENT_RULES = ("compensated", "baseline", "zero")
+# Keeps a group that is merely noisy from taking all the weight.
+_RELATIVE_SMOOTHING = 1e-3
 
 
-class GroupCriterion(Criterion):
+class GroupCriterion(FusedCriterion):
     """A weighted sum of the groups' mean losses, with weights that the losses themselves move."""
 
     uses_groups = True
-    _constants = ("_per_group", "logit_offset")
+    lagged: bool
+    _constants = ("_per_group", "logit_offset", "pos_weight")
+    _settings: tuple[str, ...] = ("lagged", "logit_offset", "pos_weight")
 
-    def __init__(
-        self,
-        num_groups: int,
-        group_counts: Any,
-        adjustment: Any,
-        reference_loss: Any,
-        lagged: bool,
-        logit_offset: Any = None,
-        **options: Any,
+    def _set_groups(
+        self, size: int, group_counts: Any, adjustment: Any, reference_loss: Any, logit_offset: Any
     ) -> None:
-        super().__init__(**options)
-        self.num_groups = size = check_num_groups(num_groups)
-        self.lagged = lagged
+        self.num_groups = size = check_num_groups(size)
+        self._refuse_unused(logit_offset=logit_offset)
         self.logit_offset = self._keep_vector(logit_offset, "logit_offset")
         counts = as_counts(1 if group_counts is None else group_counts, "group_counts", size)
         adjustment = as_vector(adjustment, "adjustment", size)
@@ -58,63 +63,61 @@ class GroupCriterion(Criterion):
         weights = self._weights()
         return weights.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
 
-    def forward(self, input: Tensor, target: Tensor, group: Tensor, **options: Any) -> Tensor:
-        """One step on the fused cross-entropy. The options are those of `group_cross_entropy`."""
-        options = self._options(input, options)
-        if self.logit_offset is not None:
-            add_class_vector(options, "logit_offset", self.logit_offset)
-        if group is None:
-            check_tensor(group, "group")
-        rows = make_rows(input, target, group, self.num_groups, **options)
-        return to_weighted_total(CROSS_ENTROPY, rows, self._head(rows))
-
     def reduce(self, losses: Tensor, group: Tensor, mask: Tensor | None = None) -> Tensor:
         """One step on any per-row loss. Rows where `mask` is false are ignored."""
         self._follow(losses)
-        values = make_values(losses, group, mask, self.num_groups)
-        return to_weighted_total(GROUP_REDUCE, values, self._head(values))
+        batch = given_losses(losses, group, mask, self.num_groups)
+        return self._reduce(batch, None, self._current_split(), False)
 
-    def _head(self, batch: Batch) -> Head:
-        """Chosen up front, because gradients are always disabled inside an autograd Function."""
-        if self._split is not None and (split := self._current_split()) is not None:
-            split.check_declared(batch)
-            return split.record_and_share
-        return self._train if self._is_training() else self._validate
+    @override
+    def settings(self) -> dict[str, Any]:
+        names = "group_counts", "adjustment", "reference_loss"
+        return super().settings() | dict(zip(names, self._per_group, strict=True))
 
-    def _validate(self, totals: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return self._step(totals, dtype, False, self.lagged, 1.0)
+    @override
+    def _margins(self, input: Tensor) -> tuple[Tensor | None, None, float]:
+        return self.logit_offset, None, 1.0
 
-    def _train(self, totals: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        ranks = self._ranks(True)
-        if ranks > 1:
-            totals = totals.sum(0, keepdim=True)
-            dist.all_reduce(totals, group=self.process_group)
+    @override
+    def _reduce(
+        self, batch: Operands, reduction: str | None, split: SplitStep | None, overwrite: bool
+    ) -> Tensor:
+        if reduction is not None:
+            raise TypeError(f"{type(self).__name__} takes no reduction: it weights the groups")
+        if split is not None:
+            return run_step(batch, split.share_of(batch), overwrite)
+        is_training = self._is_training()
+        ranks = self._ranks(is_training)
+        exchange = partial(dist.all_reduce, group=self.process_group) if ranks > 1 else None
         # DDP and FSDP average the ranks' gradients, which the number of ranks undoes.
-        return self._step(totals, dtype, True, self.lagged, float(ranks))
+        head = self._head(is_training, self.lagged, float(ranks))
+        return run_step(batch, head, overwrite, exchange)
 
+    @override
     def _begin_split(
         self, targets: Labels | None, groups: Labels | None, masks: Labels | None
     ) -> SplitStep:
         split = super()._begin_split(targets, groups, masks)
         if split.is_training:
             check_trained(split.counts, self._per_group[0])
-        weights = self._weights()
-        split.weigh(weights, self._constant_term(weights))
+        self._weigh(split)
         return split
 
+    @override
     def _end_split(self, split: SplitStep) -> None:
         totals = split.add_ranks(split.totals)
         check_seen(totals[0, 1], split.counts)
-        self._step(totals, torch.float32, split.is_training, True, 1.0)
+        apply_head(totals, self._head(split.is_training, True, 1.0), torch.float32)
 
-    def _step(self, totals: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def _head(self, is_training: bool, lagged: bool, gradient_scale: float) -> Dro | Cvar:
         raise NotImplementedError
 
     def _weights(self) -> Tensor:
         raise NotImplementedError
 
-    def _constant_term(self, weights: Tensor) -> Tensor | float:
-        return 0.0
+    def _weigh(self, split: SplitStep) -> None:
+        """Give a split step the weights that the lagged head would use."""
+        split.weigh(self._weights())
 
 
 class GroupDROLoss(GroupCriterion):
@@ -126,18 +129,27 @@ class GroupDROLoss(GroupCriterion):
 
     Args:
         num_groups: The number of groups, G.
+        loss: A row's loss. "softmax" is cross-entropy. "sigmoid" is binary cross-entropy on logits
+            and "squared" the squared error, in which each element is a row. Or a torch loss, or a
+            function of the input and the target that gives each row's loss.
         step_size: How fast q moves.
         group_counts: Each group's number of training examples, n_g. A group with none has weight 0.
         adjustment: One number, or one per group, that favours small groups. Needs `group_counts`.
         normalize: Divide the scores by the sum of their magnitudes before the update.
-        absent: A group missing from the batch scores the running level of the others with
-            "baseline", and a loss of 0 with "zero", as in the authors' code.
+        absent: For a group that the batch lacks. "baseline" scores it at the running level of the
+            others, and "zero" at a loss of 0, as in the authors' code. "compensated" scores as
+            "baseline" does, and makes up the weight that the group missed when it is present.
         lagged: Weight the loss by q from before the update.
         reference_loss: Each group's best reachable loss, so that q follows the excess over it.
-        smoothing: The share of the starting weights that is mixed back in at each step.
+        smoothing: The share of the starting weights that is mixed back in at each step. By default
+            0, or 0.001 with `relative`.
+        relative: Measure the scores and `adjustment` in units of the running mean loss, so that
+            the target's units do not matter. By default true for "squared" and for torch's
+            regression losses.
         process_group: The ranks that share a step; all of them by default.
         synchronize: Add sums and counts across ranks, so that a split batch acts as one.
-        **options: `weight`, `ignore_index`, `label_smoothing` and `logit_offset`, for every call.
+        weight, ignore_index, label_smoothing, logit_offset, pos_weight: For every call; see
+            `forward`.
 
     Example:
         >>> criterion = GroupDROLoss(num_groups=2, step_size=1.0)
@@ -147,61 +159,107 @@ class GroupDROLoss(GroupCriterion):
         tensor([0.2689, 0.7311])
     """
 
-    _state = ("log_weights", "level")
+    _optional_state = ("absence", "scale")
+    _settings = (
+        *GroupCriterion._settings,
+        "step_size",
+        "smoothing",
+        "normalize",
+        "absent",
+        "relative",
+    )
 
     def __init__(
         self,
         num_groups: int,
         *,
+        loss: Loss = "softmax",
         step_size: float = 0.01,
         group_counts: Any = None,
         adjustment: Any = 0.0,
         normalize: bool = False,
-        absent: str = "baseline",
+        absent: str = "compensated",
         lagged: bool = False,
         reference_loss: Any = None,
-        smoothing: float = 0.0,
+        smoothing: float | None = None,
+        relative: bool | None = None,
         process_group: Any = None,
         synchronize: bool = True,
-        **options: Any,
+        weight: Any = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        logit_offset: Any = None,
+        pos_weight: Any = None,
     ) -> None:
-        options.update(process_group=process_group, synchronize=synchronize)
-        super().__init__(num_groups, group_counts, adjustment, reference_loss, lagged, **options)
+        super().__init__(
+            loss, weight, pos_weight, ignore_index, label_smoothing, process_group, synchronize
+        )
+        self._set_groups(num_groups, group_counts, adjustment, reference_loss, logit_offset)
+        self.relative = task_of(loss) == "values" if relative is None else bool(relative)
+        if smoothing is None:
+            smoothing = _RELATIVE_SMOOTHING if self.relative else 0.0
         if not 0 <= step_size < math.inf:
             raise ValueError(f"step_size must be finite and not negative, got {step_size}")
         if not 0 <= smoothing <= 1:
             raise ValueError(f"smoothing must be in [0, 1], got {smoothing}")
-        if absent not in ("baseline", "zero"):
-            raise ValueError(f'absent must be "baseline" or "zero", got {absent!r}')
+        if absent not in _ABSENT_RULES:
+            raise ValueError(f"absent must be one of {_ABSENT_RULES}, got {absent!r}")
         self.step_size, self.smoothing = float(step_size), float(smoothing)
-        self.normalize, self.absent = bool(normalize), absent
+        self.normalize, self.absent, self.lagged = bool(normalize), absent, bool(lagged)
         is_trained = (self._per_group[0] > 0).double()
         self.log_weights = (is_trained / is_trained.sum()).log()
         # The running level is level[0] / level[1].
         self.level = self.log_weights.new_zeros(2)
+        self.absence = self.log_weights.new_zeros(self.num_groups)
+        # The running mean loss is scale / level[1].
+        self.scale = self.log_weights.new_zeros(1)
+
+    @property
+    def _state(self) -> tuple[str, ...]:  # type: ignore[override]
+        absence = ("absence",) if self.absent == "compensated" else ()
+        return "log_weights", "level", *absence, *(("scale",) if self.relative else ())
 
     def extra_repr(self) -> str:
         return f"num_groups={self.num_groups}, step_size={self.step_size}, absent={self.absent!r}"
 
-    def _step(self, totals: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-        return dro_step(
-            totals,
+    @override
+    def _head(self, is_training: bool, lagged: bool, gradient_scale: float) -> Dro:
+        return Dro(
             self._per_group,
             self.log_weights,
             self.level,
-            *arguments,
+            self.absence if self.absent == "compensated" else None,
+            self.scale if self.relative else None,
+            is_training,
+            lagged,
+            gradient_scale,
             self.step_size,
             self.smoothing,
             self.normalize,
-            self.absent == "baseline",
+            self.absent != "zero",
         )
 
+    @override
     def _weights(self) -> Tensor:
         return self.log_weights.exp()
 
-    def _constant_term(self, weights: Tensor) -> Tensor:
-        return (weights * self._per_group[1]).sum()
+    @override
+    def _weigh(self, split: SplitStep) -> None:
+        weights = self._weights()
+        if split.is_training and self.absent == "compensated":
+            is_present = split.counts > 0
+            weights = compensated(weights, next_absence(self.absence, is_present), is_present)
+        unit = loss_unit(self.scale if self.relative else None, self.level)
+        split.weigh(weights, unit * (weights * self._per_group[1]).sum())
 
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.2.0 had none of these.
+        zeros = state["level"].new_zeros
+        earlier = {"absence": zeros(state["num_groups"]), "scale": zeros(1), "relative": False}
+        super().__setstate__({**earlier, **state})
+
+    @override
     def _check_loaded(self, loaded: dict[str, Tensor]) -> None:
         has_weight = loaded.get("log_weights", self.log_weights).isfinite().cpu()
         if not torch.equal(has_weight, self._per_group[0].cpu() > 0):
@@ -222,30 +280,43 @@ class GroupCVaRLoss(GroupCriterion):
     """
 
     _state = ("running_loss", "seen")
+    _settings = (*GroupCriterion._settings, "alpha")
 
     def __init__(
         self,
         group_counts: Any,
         *,
+        loss: Loss = "softmax",
         alpha: float = 0.2,
         adjustment: Any = 0.0,
         lagged: bool = False,
-        **options: Any,
+        process_group: Any = None,
+        synchronize: bool = True,
+        weight: Any = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        logit_offset: Any = None,
+        pos_weight: Any = None,
     ) -> None:
+        super().__init__(
+            loss, weight, pos_weight, ignore_index, label_smoothing, process_group, synchronize
+        )
         counts = as_counts(group_counts, "group_counts")
-        super().__init__(len(counts), counts, adjustment, None, lagged, **options)
+        self._set_groups(len(counts), counts, adjustment, None, logit_offset)
         if not 0 < alpha <= 1:
             raise ValueError(f"alpha must be in (0, 1], got {alpha}")
-        self.alpha = float(alpha)
+        self.alpha, self.lagged = float(alpha), bool(lagged)
         self.running_loss = self._per_group.new_zeros(self.num_groups)
         self.seen = self._per_group.new_zeros(self.num_groups)
 
     def extra_repr(self) -> str:
         return f"num_groups={self.num_groups}, alpha={self.alpha}"
 
-    def _step(self, totals: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-        state = (self.running_loss, self.seen)
-        return cvar_step(totals, self._per_group, *state, *arguments, self.alpha)
+    @override
+    def _head(self, is_training: bool, lagged: bool, gradient_scale: float) -> Cvar:
+        state = self.running_loss, self.seen
+        return Cvar(self._per_group, *state, is_training, lagged, gradient_scale, self.alpha)
 
+    @override
     def _weights(self) -> Tensor:
         return cvar_weights(self._per_group, self.running_loss, self.alpha)

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from robustops.kernels.dtypes import compute_type
+from robustops.kernels.interface import Rows
 from robustops.kernels.reference.ids import checked_ids, require
 from robustops.losses.counts import class_prior
-from robustops.losses.margins import check_classes, prior_offset
-from robustops.ops.checks import check_floats
+from robustops.losses.margins import check_classes, check_offset, prior_offset
+from robustops.ops.checks import check_floats, check_tensor
+from robustops.ops.elements import along, like_input
 from robustops.ops.group_reduce import group_reduce
-from robustops.ops.rows import make_rows
+from robustops.ops.rows import check_rows, refuse_one_class
 
 
 class TauSearch(NamedTuple):
@@ -24,16 +27,25 @@ class TauSearch(NamedTuple):
     scores: dict[float, float]
 
 
-def adjust_logits(logits: Tensor, class_counts: Any, tau: float = 1.0) -> Tensor:
-    """z - tau log(pi), for a model trained with plain cross-entropy. Classes are dimension 1.
+def adjust_logits(
+    logits: Tensor,
+    class_counts: Any,
+    tau: float = 1.0,
+    *,
+    loss: Literal["softmax", "sigmoid"] = "softmax",
+) -> Tensor:
+    """z - tau log(pi), for a model trained with the plain loss. Classes are dimension 1.
 
-    Half-precision logits give float32.
+    Under a sigmoid it is z - tau log(positives / negatives). The arguments are those of
+    `LogitAdjustedLoss`. Half-precision logits give float32.
 
     Example:
         >>> adjust_logits(torch.tensor([[1.0, 0.0]]), [99, 1]).argmax(1)
         tensor([1])
     """
-    return logits - _along_classes(prior_offset(class_counts, tau), logits, "class_counts")
+    offset = prior_offset(class_counts, tau, loss=loss)
+    check_offset(check_floats(logits, "logits"), offset, loss)
+    return logits - _along_classes(offset, logits)
 
 
 def normalize_logits(logits: Tensor, classes: Any, tau: float = 1.0) -> Tensor:
@@ -49,8 +61,11 @@ def normalize_logits(logits: Tensor, classes: Any, tau: float = 1.0) -> Tensor:
     if isinstance(classes, Tensor) and classes.ndim > 1:
         norms = classes.detach().flatten(1).to(compute_type(classes.dtype)).norm(dim=1)
         require(norms > 0, "a class's weight row is zero, so it cannot be normalised")
-        return logits / _along_classes(norms**tau, logits, "the classifier's weight")
-    return logits / _along_classes(class_prior(classes) ** tau, logits, "class_counts")
+        name = "the classifier's weight"
+    else:
+        norms, name = class_prior(classes), "class_counts"
+    check_classes(check_floats(logits, "logits"), len(norms), name)
+    return logits / _along_classes(norms**tau, logits)
 
 
 @torch.no_grad()
@@ -59,6 +74,7 @@ def choose_tau(
     target: Tensor,
     class_counts: Any,
     *,
+    loss: Literal["softmax", "sigmoid"] = "softmax",
     metric: Callable[[Tensor, Tensor], float | Tensor] | None = None,
     maximize: bool = True,
     taus: Iterable[float] = tuple(step / 20 for step in range(61)),
@@ -69,10 +85,12 @@ def choose_tau(
 
     Args:
         logits: Raw validation logits, (N, C, ...).
-        target: Their class ids.
+        target: Their class ids, or under a sigmoid a 0 or 1 for each logit.
         class_counts: The training set's counts, or whatever else `adjust` takes.
+        loss: "softmax" or "sigmoid", as in `LogitAdjustedLoss`.
         metric: Scores `(predicted ids, true ids)`, both flat and without the ignored rows. The
-            default is balanced accuracy; the tau that suits it can ruin IoU or precision.
+            default is balanced accuracy, under a sigmoid the mean of the labels' own; the tau that
+            suits it can ruin IoU or precision.
         maximize: False if the metric is an error.
         taus: The values to try; by default 0 to 3 in steps of 0.05.
         adjust: `adjust_logits` or `normalize_logits`.
@@ -83,19 +101,20 @@ def choose_tau(
         >>> choose_tau(logits, torch.tensor([0, 1]), [99, 1])[:2]
         (1.0, 1.0)
     """
-    rows = make_rows(logits, target)
-    if rows.is_soft():
-        raise TypeError("target must hold integer class ids")
-    counted, classes = rows.target.long() != ignore_index, rows.input.shape[1]
-    labels = checked_ids(rows.target, counted, classes, "target")[counted]
+    read = _decisions if loss == "sigmoid" else _classes
+    logits, counted, labels, cells = read(logits, target, ignore_index)
     if len(labels) == 0:
         raise ValueError("target has no row that is not ignored")
-    scores = {}
+    adjust, scores = bound_to(adjust, loss), {}
     for tau in map(float, taus):
-        predictions = adjust(rows.input, class_counts, tau).argmax(1)[counted]
+        adjusted = adjust(logits, class_counts, tau)
+        predictions = ((adjusted > 0).long() if loss == "sigmoid" else adjusted.argmax(1))[counted]
         if metric is None:
-            hits = group_reduce(predictions == labels, labels, classes)
-            scores[tau] = float(hits.mean[hits.count > 0].mean())
+            sides = 2 if loss == "sigmoid" else logits.shape[1]
+            size = (int(cells.max()) // sides + 1) * sides
+            hits = group_reduce(predictions == labels, cells, size)
+            rates = hits.mean.masked_fill(hits.count == 0, math.nan).view(-1, sides)
+            scores[tau] = float(rates.nanmean(1).nanmean())
         else:
             scores[tau] = float(metric(predictions, labels))
     usable = [tau for tau, score in scores.items() if not math.isnan(score)]
@@ -105,7 +124,34 @@ def choose_tau(
     return TauSearch(best, scores[best], scores)
 
 
-def _along_classes(vector: Tensor, logits: Tensor, name: str) -> Tensor:
-    check_classes(check_floats(logits, "logits"), len(vector), name)
-    vector = vector.to(logits.device, compute_type(logits.dtype))
-    return vector.reshape(-1, *[1] * (logits.ndim - 2))
+def bound_to(adjust: Callable[..., Tensor], loss: str) -> Callable[[Tensor, Any, float], Tensor]:
+    """`adjust_logits` needs to be told the loss. A user's own function knows it."""
+    return partial(adjust, loss=loss) if adjust is adjust_logits else adjust
+
+
+def _classes(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, ...]:
+    """The logits, which rows count, their labels, and the class whose recall each adds to."""
+    refuse_one_class(logits, target, 'pass loss="sigmoid" for one logit')
+    rows = check_rows(Rows(logits, target))
+    if rows.is_soft():
+        raise TypeError(
+            'target must hold integer class ids; for several labels pass loss="sigmoid"'
+        )
+    counted = rows.target.long() != ignore_index
+    labels = checked_ids(rows.target, counted, rows.input.shape[1], "target")[counted]
+    return rows.input, counted, labels, labels
+
+
+def _decisions(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, ...]:
+    """As `_classes`, where label k has the classes 2k, no, and 2k + 1, yes."""
+    target = like_input(check_tensor(target, "target"), check_floats(logits, "logits")).float()
+    counted = target != ignore_index
+    require((target == 0) | (target == 1) | ~counted, "under a sigmoid target must hold 0 or 1")
+    labels = target.long()
+    numbers = torch.arange(logits.shape[1] if logits.ndim > 1 else 1, device=logits.device)
+    cells = 2 * along(numbers, 1, logits.shape) + labels
+    return logits, counted, labels[counted], cells[counted]
+
+
+def _along_classes(vector: Tensor, logits: Tensor) -> Tensor:
+    return along(vector.to(logits.device, compute_type(logits.dtype)), 1, logits.shape)

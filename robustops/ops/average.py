@@ -10,7 +10,7 @@ from robustops.kernels.dtypes import FLOAT_TYPES
 from robustops.kernels.reference.average import Weight
 from robustops.ops.average_plan import NO_DITHER, Fingerprint, Plan, check_memory, check_pairs
 from robustops.ops.checks import check_tensor
-from robustops.ops.library import needs_dispatcher, register
+from robustops.ops.route import Route, register, route
 from robustops.ops.shards import local_shard, sharding
 
 # A training loop passes the same few lists at every step.
@@ -37,7 +37,7 @@ def average_(averages: Iterable[Tensor], values: Iterable[Tensor], weight: float
         [tensor([0.2500, 0.2500])]
     """
     averages, values = _as_list("averages", averages), _as_list("values", values)
-    if not needs_dispatcher([*averages, *values, weight if isinstance(weight, Tensor) else None]):
+    if route([*averages, *values, weight if isinstance(weight, Tensor) else None]) is Route.DIRECT:
         _run(averages, values, weight)
         return
     _check_lengths(averages, values)

@@ -22,6 +22,15 @@ def check_num_groups(num_groups: Any) -> int:
     return num_groups
 
 
+def check_grouping(num_groups: Any, group: Tensor | None) -> int:
+    """A batch's `num_groups`, where 0 asks for a loss per row."""
+    if num_groups == 0 and group is None:
+        return 0
+    if check_num_groups(num_groups) > 1 and group is None:
+        raise ValueError("more than one group needs the group ids")
+    return as_integer(num_groups, "num_groups")
+
+
 def check_tensor(tensor: Any, name: str, device: torch.device | None = None) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
@@ -61,7 +70,7 @@ def flatten_rows(tensor: Tensor, name: str, row_shape: Sequence[int]) -> Tensor:
     """Take one value per row to (N,) or (N, D), and leave one value per sample as (N,)."""
     shape = tensor.shape
     if shape == row_shape:
-        if len(shape) == 1:
+        if len(shape) in (1, 2):
             return tensor
         return tensor.flatten(1) if shape else tensor.unsqueeze(0)
     if len(row_shape) > 1 and shape == row_shape[:1]:

@@ -1,13 +1,16 @@
 """Fused cross-entropy, over a whole batch or per group."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from robustops.ops import reductions
+from robustops.kernels.interface import Operands, Output, Rows, Total
 from robustops.ops.checks import check_num_groups, check_tensor
-from robustops.ops.reductions import GroupLoss
-from robustops.ops.rows import CROSS_ENTROPY, make_rows
+from robustops.ops.group_reduce import GroupLoss
+from robustops.ops.rows import as_chain, refuse_one_class, split_curriculum
+from robustops.ops.step import run_step
+
+_TOTALS = {"mean": Total(is_mean=True), "sum": Total(is_mean=False)}
 
 
 def cross_entropy(
@@ -44,50 +47,60 @@ def cross_entropy(
         >>> cross_entropy(torch.zeros(8, 4), torch.zeros(8, dtype=torch.long))
         tensor(1.3863)
     """
-    return reduce_rows(
-        input,
-        target,
-        reduction,
-        weight=weight,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        sample_weight=sample_weight,
-        logit_offset=logit_offset,
-        target_margin=target_margin,
-        overwrite_logits=overwrite_logits,
-        counts_weights=reduction == "mean",
-    )
+    vectors = weight, sample_weight, logit_offset, target_margin
+    settings = int(reduction != "none"), ignore_index, label_smoothing, 1.0, False
+    rows = Rows(input, target, None, *vectors, None, None, (), *settings, reduction == "mean")
+    return reduce_rows(rows, reduction, overwrite_logits)
 
 
 def group_cross_entropy(
-    input: Tensor, target: Tensor, group: Tensor, num_groups: int, **options: Any
+    input: Tensor,
+    target: Tensor,
+    group: Tensor,
+    num_groups: int,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    sample_weight: Tensor | None = None,
+    logit_offset: Tensor | None = None,
+    target_margin: Tensor | None = None,
+    overwrite_logits: bool = False,
+    bias_logits: Tensor | Sequence[Tensor] = (),
+    prior: Tensor | None = None,
+    curriculum: float | Tensor | None = None,
 ) -> GroupLoss:
     """Each group's summed loss, row count and mean loss, in one pass over the logits.
 
-    `group` has one id per row, or one per sample when a sample has many rows. The options are
-    those of `cross_entropy`, less `reduction`. A class weight multiplies a row's loss and leaves
-    the count alone.
+    `group` has one id per row, or one per sample when a sample has many rows. The last three
+    options are those of `debiased_cross_entropy`, and the others those of `cross_entropy`. A class
+    weight multiplies a row's loss and leaves the count alone.
 
     Example:
         >>> ids = torch.tensor([0, 0, 2])
         >>> group_cross_entropy(torch.zeros(3, 4), ids, ids, num_groups=3).mean
         tensor([1.3863, 0.0000, 1.3863])
     """
-    group = check_tensor(group, "group")
-    rows = make_rows(input, target, group, check_num_groups(num_groups), **options)
-    return reductions.to_groups(CROSS_ENTROPY, rows)
+    refuse_one_class(input, target, 'use group_reduce, or a criterion with loss="sigmoid"')
+    if group is None:
+        check_tensor(group, "group")
+    on_device, on_host = split_curriculum(curriculum)
+    vectors = weight, sample_weight, logit_offset, target_margin
+    debias = prior, on_device, as_chain(bias_logits)
+    settings = check_num_groups(num_groups), ignore_index, label_smoothing, 1.0, False, False
+    rows = Rows(input, target, group, *vectors, *debias, *settings, on_host)
+    return GroupLoss(*run_step(rows, Output.GROUPS, overwrite_logits))
 
 
-def reduce_rows(input: Tensor, target: Tensor, reduction: str, **options: Any) -> Tensor:
-    """Run the row kernel under one of torch's reductions."""
-    if reduction == "mean" or reduction == "sum":
-        rows = make_rows(input, target, None, 1, **options)
-        return reductions.to_total(CROSS_ENTROPY, rows, reduction == "mean")
-    check_reduction(reduction)
-    losses = reductions.to_rows(CROSS_ENTROPY, make_rows(input, target, **options))
-    if input.ndim == 1:
-        return losses.squeeze(0)
-    return losses.unflatten(1, input.shape[2:]) if input.ndim > 3 else losses
+def reduce_rows(batch: Operands, reduction: str, overwrite: bool = False) -> Tensor:
+    """One of torch's reductions of a batch without groups: `num_groups` is 0 for "none", else 1."""
+    if reduction != "none":
+        check_reduction(reduction)
+        return run_step(batch, _TOTALS[reduction], overwrite)
+    losses, shape = run_step(batch, Output.ROWS, overwrite), batch.input.shape
+    if isinstance(batch, Rows):
+        shape = shape[:1] + shape[2:] if len(shape) > 1 else shape[:0]
+    return losses if losses.ndim == len(shape) else losses.view(shape)
 
 
 def check_reduction(reduction: str) -> None:

@@ -8,15 +8,20 @@ from torch import Tensor
 
 from robustops import kernels
 from robustops.kernels.dtypes import compute_type
-from robustops.kernels.reference import cross_entropy as reference
+from robustops.kernels.interface import Rows
+from robustops.kernels.reference import steps as reference
+from robustops.kernels.reference.ids import require
 from robustops.ops.checks import check_floats, check_tensor
 from robustops.ops.cross_entropy import reduce_rows
-from robustops.ops.family import conform
-from robustops.ops.library import is_transformed, needs_dispatcher, register
+from robustops.ops.elements import shapes_match
+from robustops.ops.family import CROSS_ENTROPY, conform
 from robustops.ops.numbers import as_float_tensor, in_id_order
-from robustops.ops.rows import CROSS_ENTROPY, SCHEMA, as_chain, make_rows
+from robustops.ops.route import Route, register, route
+from robustops.ops.rows import as_chain, check_rows, refuse_one_class, split_curriculum
 
-BiasLogits = Tensor | Sequence[Tensor]
+type BiasLogits = Tensor | Sequence[Tensor]
+
+ONE_LOGIT_REMEDY = 'for one logit use activation="sigmoid", the loss="sigmoid" of other criteria'
 
 
 def pseudo_labels(
@@ -48,21 +53,28 @@ def pseudo_labels(
     """
     biases = as_chain(bias_logits)
     like = _logits_like(check_tensor(target, "target").detach(), biases, prior)
-    rows = make_rows(
-        like,
-        as_scores(target.detach(), like),
-        bias_logits=biases,
-        prior=prior,
-        curriculum=curriculum,
-        ignore_index=ignore_index,
-        is_binary=is_sigmoid(activation),
+    is_binary = is_sigmoid(activation)
+    if not is_binary:
+        refuse_one_class(like, None, ONE_LOGIT_REMEDY)
+    on_device, on_host = split_curriculum(curriculum)
+    rows = check_rows(
+        Rows(
+            like,
+            as_scores(target.detach(), like, is_binary),
+            prior=prior,
+            curriculum=on_device,
+            bias_logits=biases,
+            ignore_index=ignore_index,
+            is_binary=is_binary,
+            host_curriculum=on_host,
+        )
     )
-    if is_transformed():
-        labels = reference.pseudo_labels(rows)
-    elif needs_dispatcher(rows.tensors()):
-        labels = _PSEUDO_LABELS(*rows)
+    way = route(rows.tensors())
+    if way is Route.REGISTERED:
+        labels = _PSEUDO_LABELS(*CROSS_ENTROPY.arguments(rows))
     else:
-        labels = kernels.load("cross_entropy", like).pseudo_labels(rows)
+        steps = reference if way is Route.REFERENCE else kernels.load("steps", like)
+        labels = steps.pseudo_labels(rows)
     return labels if like.ndim == 2 else labels.reshape(like.shape)
 
 
@@ -74,7 +86,13 @@ def debiased_cross_entropy(
     prior: Tensor | None = None,
     curriculum: float | Tensor | None = None,
     reduction: str = "mean",
-    **options: Any,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    sample_weight: Tensor | None = None,
+    logit_offset: Tensor | None = None,
+    target_margin: Tensor | None = None,
+    overwrite_logits: bool = False,
 ) -> Tensor:
     """-sum of t log softmax(input), for the `pseudo_labels` t, which are never written to memory.
 
@@ -85,15 +103,13 @@ def debiased_cross_entropy(
         >>> debiased_cross_entropy(torch.zeros(1, 2), torch.tensor([0]), torch.zeros(1, 2))
         tensor(0.3466)
     """
-    return reduce_rows(
-        input,
-        as_scores(target, input),
-        reduction,
-        bias_logits=bias_logits,
-        prior=prior,
-        curriculum=curriculum,
-        **options,
-    )
+    refuse_one_class(input, None, "for one logit use debiased_binary_cross_entropy")
+    on_device, on_host = split_curriculum(curriculum)
+    vectors = weight, sample_weight, logit_offset, target_margin
+    debias = prior, on_device, as_chain(bias_logits)
+    settings = int(reduction != "none"), ignore_index, label_smoothing, 1.0, False, False
+    rows = Rows(input, as_scores(target, input, False), None, *vectors, *debias, *settings, on_host)
+    return reduce_rows(rows, reduction, overwrite_logits)
 
 
 def debiased_binary_cross_entropy(
@@ -116,18 +132,12 @@ def debiased_binary_cross_entropy(
         >>> debiased_binary_cross_entropy(torch.zeros(1, 2), torch.ones(1, 2), torch.zeros(1, 2))
         tensor(1.3863)
     """
-    return reduce_rows(
-        input,
-        as_scores(target, input),
-        reduction,
-        bias_logits=bias_logits,
-        prior=prior,
-        curriculum=curriculum,
-        ignore_index=ignore_index,
-        sample_weight=sample_weight,
-        overwrite_logits=overwrite_logits,
-        is_binary=True,
-    )
+    on_device, on_host = split_curriculum(curriculum)
+    vectors = None, sample_weight, None, None
+    debias = prior, on_device, as_chain(bias_logits)
+    settings = int(reduction != "none"), ignore_index, 0.0, 1.0, True, False
+    rows = Rows(input, as_scores(target, input, True), None, *vectors, *debias, *settings, on_host)
+    return reduce_rows(rows, reduction, overwrite_logits)
 
 
 def is_sigmoid(activation: str) -> bool:
@@ -136,14 +146,27 @@ def is_sigmoid(activation: str) -> bool:
     return activation == "sigmoid"
 
 
-def as_scores(target: Tensor, input: Tensor) -> Tensor:
-    """Take one-hot or multi-hot integers, as `one_hot` makes them, for soft scores."""
-    if isinstance(target, Tensor) and isinstance(input, Tensor) and target.shape == input.shape:
-        return target if target.is_floating_point() else target.to(input.dtype)
-    return target
+def as_scores(target: Tensor, input: Tensor, is_binary: bool) -> Tensor:
+    """Take one-hot or multi-hot integers, and a lone logit's yes or no, for soft scores."""
+    if not (isinstance(target, Tensor) and isinstance(input, Tensor)):
+        return target
+    if target.shape != input.shape:
+        if not (is_binary and input.shape[1:2] == (1,) and shapes_match(target.shape, input.shape)):
+            return target
+        target = target.reshape(input.shape)
+    elif input.ndim == 1 and not is_binary:
+        refuse_one_class(input, target, ONE_LOGIT_REMEDY)
+    if target.is_floating_point():
+        return target
+    require(
+        (target >= 0) & (target <= 1),
+        "integer targets in the shape of the logits must be 0 or 1, and none can be ignored; "
+        "give such a row a sample_weight of 0",
+    )
+    return target.to(input.dtype)
 
 
-def _logits_like(target: Tensor, biases: list[Tensor], prior: Any) -> Tensor:
+def _logits_like(target: Tensor, biases: Sequence[Tensor], prior: Any) -> Tensor:
     """A tensor with the shape and layout of the labels. No kernel reads its values."""
     if biases:
         like = check_floats(biases[0], "bias_logits").detach()
@@ -162,14 +185,14 @@ def _logits_like(target: Tensor, biases: list[Tensor], prior: Any) -> Tensor:
 
 
 def _run(*fields: Any) -> Tensor:
-    rows = CROSS_ENTROPY.checked_batch(fields)
-    labels = kernels.load("cross_entropy", rows.input).pseudo_labels(rows)
+    rows = CROSS_ENTROPY.checked(fields)
+    labels = kernels.load("steps", rows.input).pseudo_labels(rows)
     return conform(labels, fields[0])
 
 
 def _fake(*fields: Any) -> Tensor:
-    input = CROSS_ENTROPY.checked_batch(fields).input
+    input = CROSS_ENTROPY.checked(fields).input
     return torch.empty_like(input, dtype=compute_type(input.dtype))
 
 
-_PSEUDO_LABELS = register(f"pseudo_labels({SCHEMA}) -> Tensor", _run, _fake)
+_PSEUDO_LABELS = register(f"pseudo_labels({CROSS_ENTROPY.schema}) -> Tensor", _run, _fake)

@@ -1,15 +1,24 @@
 """Per-group sums and means of any per-row loss."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from robustops.kernels.batches import Values
-from robustops.kernels.reference import group_reduce as reference
-from robustops.ops import checks, reductions
-from robustops.ops.family import Family
-from robustops.ops.reductions import GroupLoss
+from robustops.kernels.interface import Elements, Output
+from robustops.ops.checks import check_num_groups, check_tensor
+from robustops.ops.step import run_step
+
+
+class GroupLoss(NamedTuple):
+    """Per-group results, each of shape (G,). `sum` and `mean` are differentiable.
+
+    `count` is the number of rows not ignored, as int64. An empty group's `mean` is 0.
+    """
+
+    sum: Tensor
+    count: Tensor  # type: ignore[assignment]  # hides tuple.count
+    mean: Tensor
 
 
 def group_reduce(
@@ -27,33 +36,14 @@ def group_reduce(
         >>> group_reduce(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]), 2).mean
         tensor([2., 5.])
     """
-    return reductions.to_groups(GROUP_REDUCE, make_values(values, group, mask, num_groups))
+    batch = given_losses(values, group, mask, check_num_groups(num_groups))
+    return GroupLoss(*run_step(batch, Output.GROUPS))
 
 
-def make_values(values: Tensor, group: Tensor, mask: Tensor | None, num_groups: Any) -> Values:
-    """Check every argument, and return them in the form that the kernels read."""
-    values = checks.check_numbers(checks.check_tensor(values, "values"), "values", values)
-    shape, device = values.shape, values.device
-    if mask is not None:
-        mask = checks.check_per_row(checks.check_tensor(mask, "mask", device), "mask", shape)
-        mask = mask if mask.dtype == torch.bool else mask != 0
-    return Values(
-        checks.flatten_rows(values, "values", shape).contiguous(),
-        checks.check_group(group, shape, device),
-        mask,
-        checks.check_num_groups(num_groups),
-    )
-
-
-def _check_op_arguments(batch: Values) -> Values:
-    checks.check_floats(batch.input, "values")
-    return make_values(*batch)
-
-
-GROUP_REDUCE = Family(
-    "group_reduce",
-    "Tensor values, Tensor group, Tensor? mask, SymInt num_groups",
-    Values,
-    _check_op_arguments,
-    reference,
-)
+def given_losses(values: Any, group: Any, mask: Tensor | None, num_groups: int) -> Elements:
+    if not isinstance(values, Tensor) or group is None:
+        check_tensor(values, "values")
+        check_tensor(group, "group")
+    if not (values.is_floating_point() or values.is_complex()):
+        values = values.to(torch.float32)
+    return Elements(values, group, mask, None, None, None, None, num_groups)

@@ -37,6 +37,9 @@ def in_id_order(numbers: Any, name: str, size: int | None, omits_zeros: bool) ->
     if not hasattr(numbers, "items") or getattr(numbers, "ndim", 1) != 1:
         return numbers
     by_key = dict(numbers.items())
+    # JSON and CSV files turn ids into text, which sorts as "0", "1", "10", "2".
+    if all(isinstance(key, str) and key.isdecimal() for key in by_key):
+        by_key = {int(key): value for key, value in by_key.items()}
     if not all(isinstance(key, int | np.integer) and 0 <= key < MAX_GROUPS for key in by_key):
         if list(by_key) != sorted(by_key):
             raise ValueError(f"{name} is not keyed by id, so its order is unknown; pass a list")

@@ -1,10 +1,16 @@
-"""`overwrite_logits=True`: a batch whose gradient goes where its logits were."""
+"""`overwrite_logits=True`: when a gradient may go where its logits were."""
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from robustops.kernels.batches import Rows
+from robustops.kernels.interface import Operands
 from robustops.kernels.memory import may_overlap, may_overlap_itself
+
+
+def has_saving_hooks() -> bool:
+    """Whether saved tensors go through hooks now, as in checkpointing and offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def can_overwrite(logits: Tensor) -> bool:
@@ -12,24 +18,35 @@ def can_overwrite(logits: Tensor) -> bool:
     base = logits if logits._base is None else logits._base
     return not (
         isinstance(base, torch.nn.Parameter)
-        # Under hooks, as in checkpointing and offloading, autograd checks no versions.
-        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+        # Under hooks, autograd checks no versions.
+        or has_saving_hooks()
+        or _was_made_under_hooks(base.grad_fn)
         # A compiled graph may save an alias of its output that has a version of its own.
         or isinstance(base.grad_fn, torch.autograd.function.BackwardCFunction)
     )
 
 
-class DisposableRows(Rows):
-    """Only the direct eager route sees this class: a registered op rebuilds a plain `Rows`."""
+def spare_memory(batch: Operands) -> Tensor | None:
+    """The input's memory, unless the backward pass reads another tensor there."""
+    logits, *others = batch.tensors()
+    if may_overlap_itself(logits) or any(
+        other is not None and may_overlap(logits, other) for other in others
+    ):
+        return None
+    # Any other backward pass that needs the logits then raises, rather than read a gradient.
+    torch.autograd.graph.increment_version(logits)
+    return logits.detach()
 
-    __slots__ = ()
 
-    def new_gradient(self) -> Tensor:
-        logits, *others = self.tensors()
-        if may_overlap_itself(logits) or any(
-            other is not None and may_overlap(logits, other) for other in others
-        ):
-            return super().new_gradient()
-        # Any other backward pass that needs the logits then raises, rather than read a gradient.
-        torch.autograd.graph.increment_version(logits)
-        return logits.detach()
+def _was_made_under_hooks(node: Node | None) -> bool:
+    """Whether the last op before the logits that saved anything did so through hooks."""
+    while node is not None:
+        saved = []
+        for name in dir(node):
+            if name.startswith("_raw_saved_"):
+                value = getattr(node, name)
+                saved += value if isinstance(value, tuple) else [value]
+        if saved:
+            return any(tensor.unpack_hook is not None for tensor in saved)
+        node = next((parent for parent, _ in node.next_functions if parent is not None), None)
+    return False

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustops.kernels.dtypes import total_type
+from robustops.losses.row_functions import is_elementwise, task_of
 from robustops.ops.cross_entropy import cross_entropy
 from robustops.training import ranks
 from robustops.training.probing import splits_as_mean
-from robustops.training.row_losses import is_elementwise, task_of
 
 type LossFunction = Callable[..., Tensor]
 
@@ -60,7 +60,7 @@ def accumulate(
     >>> torch.allclose(loss, F.cross_entropy(logits, target))
     True
     """
-    if hasattr(criterion, "accumulate"):
+    if hasattr(criterion, "accumulate") and getattr(criterion, "splits_its_steps", True):
         with criterion.accumulate(targets, groups):
             yield criterion
         return

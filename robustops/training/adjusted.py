@@ -1,11 +1,12 @@
 """A trained model together with its post-hoc correction."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from robustops.losses import adjust_logits
+from robustops.losses.post_hoc import bound_to
 from robustops.training.batches import logits_of
 
 
@@ -25,10 +26,16 @@ class AdjustedModel(nn.Module):
         class_counts: Any,
         tau: float = 1.0,
         *,
+        loss: Literal["softmax", "sigmoid"] = "softmax",
         adjust: Callable[[Tensor, Any, float], Tensor] = adjust_logits,
     ) -> None:
         super().__init__()
-        self.model, self.class_counts, self.tau, self.adjust = model, class_counts, tau, adjust
+        self.model, self.class_counts, self.tau, self.adjust = (
+            model,
+            class_counts,
+            tau,
+            bound_to(adjust, loss),
+        )
         self.training = model.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:

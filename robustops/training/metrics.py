@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robustops.losses import row_functions
 from robustops.losses.counts import as_counts
-from robustops.training import ranks, row_losses
+from robustops.training import ranks
 from robustops.training.batches import as_labels
 from robustops.training.groups import Names, as_names
 from robustops.training.results import Evaluation
@@ -54,10 +55,10 @@ class GroupMetrics:
         synchronize: bool = True,
     ) -> None:
         if callable(loss):
-            loss = row_losses.unreduced(loss)
+            loss = row_functions.unreduced(loss)
         elif loss is not None and loss not in LOSS_NAMES:
             raise ValueError(f"loss must be one of {LOSS_NAMES} or a function, got {loss!r}")
-        own_index = row_losses.ignore_index_of(loss, -100)
+        own_index = row_functions.ignore_index_of(loss, -100)
         if ignore_index in (None, -100):
             ignore_index = own_index
         elif own_index not in (ignore_index, -100):
@@ -140,9 +141,9 @@ def _for_rows(group: Tensor, rows: Rows) -> Tensor:
     shape = rows.loss.shape
     if group.shape == shape or group.shape == shape[:1]:
         return group
-    if row_losses.is_elementwise(rows.loss, group):
+    if row_functions.is_elementwise(rows.loss, group):
         return group.reshape(shape)
-    if rows.has_columns and row_losses.is_elementwise(position := rows.loss[:, :1], group):
+    if rows.has_columns and row_functions.is_elementwise(position := rows.loss[:, :1], group):
         return group.reshape(position.shape).expand(shape)
     raise ValueError(
         f"group must have one id per sample, {tuple(shape[:1])}, or per row, {tuple(shape)}; "

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robustops.losses import Criterion, CrossEntropyLoss, GGDLoss
+from robustops.losses.row_functions import is_elementwise, task_of
 from robustops.ops.cross_entropy import cross_entropy
 from robustops.training import ranks
 from robustops.training.accumulation import (
@@ -23,7 +24,6 @@ from robustops.training.accumulation import (
 )
 from robustops.training.batches import Batch, logits_of, predict, run_model, to_device
 from robustops.training.probing import RefuseBroadcast
-from robustops.training.row_losses import is_elementwise, task_of
 from robustops.training.scoring import RowLoss
 
 _MULTI_LABEL = (nn.MultiLabelSoftMarginLoss.forward, F.multilabel_soft_margin_loss)

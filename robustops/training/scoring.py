@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robustops.kernels.reference.ids import can_read, require
+from robustops.losses import row_functions
 from robustops.ops.cross_entropy import cross_entropy
-from robustops.training import row_losses
 
 LOSS_NAMES = ("softmax", "sigmoid", "squared", "vqa")
 type RowLoss = Literal["softmax", "sigmoid", "squared", "vqa"] | Callable[[Tensor, Tensor], Tensor]
@@ -52,7 +52,7 @@ def score_rows(output: Tensor, target: Tensor, loss: RowLoss | None, ignore_inde
 def _classification(output: Tensor, target: Tensor, loss: str | None, ignore_index: int) -> Rows:
     if not output.is_floating_point():
         raise TypeError(f"the model's output must be floating-point logits, not {output.dtype}")
-    is_elementwise = row_losses.is_elementwise(output, target)
+    is_elementwise = row_functions.is_elementwise(output, target)
     if output.ndim == 1 or output.shape[1] == 1 or (is_elementwise and loss == "sigmoid"):
         return _decisions(output, target, ignore_index, takes_soft=loss in ("sigmoid", "vqa"))
     if is_elementwise:
@@ -127,27 +127,27 @@ def _regression(losses: Tensor) -> Rows:
 
 
 def _by_function(
-    output: Tensor, target: Tensor, loss: row_losses.Function, ignore_index: int
+    output: Tensor, target: Tensor, loss: row_functions.Function, ignore_index: int
 ) -> Rows:
     """The function gives the losses, and the accuracy is that of the task which it implies."""
-    task = row_losses.task_of(loss)
+    task = row_functions.task_of(loss)
     if task in ("logits", "probabilities", "values"):
         output = _widened(output)
         target = _like(output, target).to(output.dtype)
     if task == "values" or (task is None and target.is_floating_point()):
-        return _regression(row_losses.apply(loss, output, target))
+        return _regression(row_functions.apply(loss, output, target))
     if task in ("logits", "probabilities"):
         logits = output if task == "logits" else output - 0.5
         rows = _decisions(logits, target, ignore_index, takes_soft=True)
         target = target.clamp(0, 1)  # BCELoss refuses an ignored row's target
-    elif task is None and row_losses.is_elementwise(output, target):
+    elif task is None and row_functions.is_elementwise(output, target):
         rows = _decisions(output, target, ignore_index, takes_soft=False)
     else:
         rows = _classification(output, target, "softmax", ignore_index)
-    losses = row_losses.apply(loss, output, target)
-    if row_losses.is_elementwise(rows.loss, losses):
+    losses = row_functions.apply(loss, output, target)
+    if row_functions.is_elementwise(rows.loss, losses):
         return rows._replace(loss=losses.reshape(rows.loss.shape))
-    if rows.has_columns and row_losses.is_elementwise(rows.loss[:, :1], losses):
+    if rows.has_columns and row_functions.is_elementwise(rows.loss[:, :1], losses):
         return rows._replace(loss=losses.reshape(rows.loss[:, :1].shape).expand_as(rows.loss))
     raise ValueError(
         f"loss must return one value per row, {tuple(rows.loss.shape)}, "
@@ -172,7 +172,7 @@ def _picked(values: Tensor, places: Tensor) -> Tensor:
 
 def _like(output: Tensor, target: Tensor) -> Tensor:
     """The target in the output's shape, and in a type that holds both."""
-    if not row_losses.is_elementwise(output, target):
+    if not row_functions.is_elementwise(output, target):
         raise ValueError(
             f"the target must have one value for each of the output's, {tuple(output.shape)}, "
             f"but has the shape {tuple(target.shape)}"

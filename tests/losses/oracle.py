@@ -85,10 +85,11 @@ class GroupDRO:
         group_counts=None,
         adjustment=0.0,
         normalize=False,
-        absent="baseline",
+        absent="compensated",
         lagged=False,
         reference_loss=0.0,
         smoothing=0.0,
+        relative=False,
     ):
         counts = torch.tensor(group_counts or [1] * num_groups, dtype=torch.float64)
         self.trained = counts > 0
@@ -98,23 +99,33 @@ class GroupDRO:
         self.start = self.q = self.trained.double() / self.trained.sum()
         self.step_size, self.normalize, self.absent = step_size, normalize, absent
         self.lagged, self.smoothing, self.u, self.v = lagged, smoothing, 0, 0
+        self.relative, self.s, self.rate = relative, 0, torch.ones(num_groups, dtype=torch.float64)
 
     def __call__(self, sums, counts):
         present, before = counts > 0, self.q
-        adjusted = sums / counts.clamp(min=1) + self.bonus
+        means = sums / counts.clamp(min=1)
         if not (present.any() and sums.isfinite().all()):
             return sums.sum()
-        scores = adjusted.detach() - self.reference
-        if self.absent == "baseline":
-            self.u = 0.9 * self.u + (self.q * scores)[present].sum() / self.q[present].sum()
-            self.v = 0.9 * self.v + 1
+        share, boost = self.q * present / self.q[present].sum(), 1
+        if self.absent == "compensated":
+            self.rate = 0.97 * self.rate + 0.03 * present.double()
+            boost = torch.where(present, 1 / self.rate, 0)
+            share = self.q * boost
+        old_unit = (self.s / self.v if self.v else 0) if self.relative else 1
+        self.v = 0.9 * self.v + share.sum()
+        self.s = 0.9 * self.s + (share * means.detach().abs()).sum()
+        unit = self.s / self.v if self.relative else 1
+        scores = means.detach() + unit * self.bonus - self.reference
+        if self.absent != "zero":
+            self.u = 0.9 * self.u + (share * scores).sum()
             scores = torch.where(present, scores, self.u / self.v)
         scores = torch.where(self.trained, scores, 0)
-        if self.normalize and scores.any():
-            scores = scores / scores.abs().sum()
+        if scores.any():
+            scores = scores / (scores.abs().sum() if self.normalize else unit)
         q = self.q * (self.step_size * scores).exp()
         self.q = (1 - self.smoothing) * q / q.sum() + self.smoothing * self.start
-        return ((before if self.lagged else self.q) * adjusted).sum()
+        q, unit = (before, old_unit) if self.lagged else (self.q, unit)
+        return (q * boost * (means + unit * self.bonus)).sum()
 
 
 class GroupCVaR:

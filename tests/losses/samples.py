@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import torch
 
 import robustops
+from robustops.kernels.interface import Rows
+from robustops.ops.family import CROSS_ENTROPY
+from robustops.ops.rows import check_rows
 from tests.losses import oracle
 
 FLOAT_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -25,6 +28,12 @@ LAYOUTS = {
     "shifted_tokens": lambda x: _padded(x.movedim(1, -1).contiguous(), 1).movedim(-1, 1),
     "cropped": lambda x: _padded(x, -1),
 }
+
+
+def row_arguments(input, target, group=None, num_groups=0, curriculum=None, **options):
+    """The leading arguments of `torch.ops.robustops.cross_entropy` and its kin."""
+    rows = Rows(input, target, group, num_groups=num_groups, host_curriculum=curriculum, **options)
+    return CROSS_ENTROPY.arguments(check_rows(rows))
 
 
 @dataclass(frozen=True)
@@ -145,7 +154,7 @@ SMALL_SAMPLES = [
 
 SAMPLES = [
     # Both sides of every vector width and block size.
-    *(Sample((37, classes), "ignored") for classes in (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 65, 345)),
+    *(Sample((37, classes), "ignored") for classes in (2, 3, 4, 5, 7, 8, 9, 16, 17, 65, 345)),
     *(Sample(shape, features) for shape in ((70, 3), (21, 67)) for features in FEATURES),
     # Several blocks of classes in a row, in both directions.
     *(Sample((3, 9001), features) for features in FEATURES[2::2]),

@@ -9,9 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import robustops as ro
-from robustops.ops.group_reduce import make_values
-from robustops.ops.rows import make_rows
-from tests.losses.samples import FEATURES, Sample
+from tests.losses.samples import FEATURES, Sample, row_arguments
 
 OPERANDS = ("logits", "target", "group", "weight", "sample_weight", "logit_offset", "target_margin")
 
@@ -84,7 +82,7 @@ def test_a_view_of_freed_storage(kernel_device):
 
 
 @pytest.mark.parametrize("change", [swap_data, expand_data, shrink_storage])
-@pytest.mark.parametrize("name", ["log_weights", "level", "_per_group"])
+@pytest.mark.parametrize("name", ["log_weights", "level", "absence", "_per_group"])
 def test_changed_state(kernel_device, name, change):
     criterion, ids = ro.GroupDROLoss(300), torch.arange(300, device=kernel_device)
     criterion.reduce(ids.float(), ids)
@@ -104,18 +102,22 @@ def test_state_of_a_narrower_type(kernel_device):
 def _valid_calls():
     """The arguments of each registered op."""
     inputs = Sample((6, 5, 3), FEATURES[7]).build("cpu", torch.float32)
-    rows = make_rows(inputs.logits.detach(), inputs.target, inputs.group, 3, **inputs.options)
-    values = make_values(torch.rand(6, 3), inputs.group, inputs.target >= 0, 3)
+    rows = row_arguments(inputs.logits.detach(), inputs.target, inputs.group, 3, **inputs.options)
+    values = (torch.rand(6, 3), inputs.group, inputs.target >= 0, 3)
+    vectors = torch.rand(6), torch.rand(3), torch.rand(1)
+    elements = (*values[:3], torch.rand(6, 3), *vectors, 3, True, -100, 3, 1, 1)
     totals, constants = torch.ones(1, 2, 3).double(), torch.ones(3, 3).double()
     step = (torch.float32, True, False, 1.0)
-    state = [torch.zeros(size).double() for size in (3, 2, 3)]
+    state = [torch.zeros(size).double() for size in (3, 2, 3, 1)]
     return {
         "cross_entropy": [*rows, True],
         "cross_entropy_backward": [*rows, torch.ones(7, 6, 3), torch.ones(3)],
         "pseudo_labels": [*rows],
         "group_reduce": [*values, False],
         "group_reduce_backward": [*values, None, torch.ones(3)],
-        "dro_step": [totals, constants, *state[:2], *step, 0.1, 0.0, False, True],
+        "element_loss": [*elements, False],
+        "element_loss_backward": [*elements, None, torch.ones(3)],
+        "dro_step": [totals, constants, *state[:2], *step, 0.1, 0.0, False, True, *state[2:]],
         "cvar_step": [totals, constants, state[0], state[2], *step, 0.5],
         "average_": [[torch.ones(40)], [torch.ones(40)], torch.tensor(0.5)],
     }

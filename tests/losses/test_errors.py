@@ -10,8 +10,9 @@ from torch.testing import assert_close
 
 import robustops as ro
 from robustops.kernels.cpu import native
-from robustops.ops.rows import make_rows
+from robustops.ops.plans import plans
 from tests.losses.every_loss import GROUPED, LOSSES, Batch, each
+from tests.losses.samples import row_arguments
 
 Z, Y = torch.zeros(4, 3), torch.tensor([0, 1, 2, 0])
 
@@ -71,13 +72,13 @@ CALLS = {
     "group needs a base": lambda: ro.GGDLoss()(Z, Y, Z, group=Y),
     "label_smoothing to the base": lambda: ro.GGDLoss(base=ro.GroupDROLoss(2), label_smoothing=0.1),
     "needs the group ids": lambda: torch.ops.robustops.cross_entropy(
-        *make_rows(Z, Y, None, 3), False
+        *row_arguments(Z, Y)[:10], 3, *row_arguments(Z, Y)[11:], False
     ),
     "saved must be": lambda: torch.ops.robustops.cross_entropy_backward(
-        *make_rows(Z, Y), Z, Z[:, 0]
+        *row_arguments(Z, Y), Z, Z[:, 0]
     ),
     "upstream must have": lambda: torch.ops.robustops.cross_entropy_backward(
-        *make_rows(Z, Y), None, Z
+        *row_arguments(Z, Y), None, Z
     ),
     "at most one dimension": lambda: torch.ops.robustops.group_reduce(
         Z.view(4, 3, 1), Y, None, 3, False
@@ -143,4 +144,5 @@ def test_an_error_in_a_worker_thread_reaches_the_caller():
 def test_a_missing_build_says_how_to_make_one(loss, monkeypatch):
     monkeypatch.setitem(sys.modules, f"robustops.kernels.cpu._{ro.backend_name()}", None)
     native._load.cache_clear()
+    plans.clear()
     assert_refused(loss, Batch.random("cpu"), ImportError, r"pip install \.")

@@ -70,7 +70,6 @@ INPUTS = {
     "expanded": laid_out(lambda x: x[:1].expand_as(x)),
     "channels_last": laid_out(LAYOUTS["classes_last"], (3, 6, 2, 2)),
     "no_rows": lambda device: Batch.random(device, (0, 6)),
-    "one_class": lambda device: Batch.random(device, (12, 1)),
     "nan_in_rows_ignored_as_255": nan_in_rows_ignored_as_255,
     "every_row_ignored": every_row_ignored,
     "first_tile_masked": first_tile_masked,
@@ -86,6 +85,16 @@ NEEDS_CLASS_IDS = ("PairwiseMarginLoss", "zero_scores_on_masked_logits")
 def test_layouts_and_special_values(device, name, input):
     """The gradient is that of a sum, so its stride is 0."""
     assert_as_oracle(LOSSES[name], INPUTS[input](device))
+
+
+@pytest.mark.parametrize("name", sorted({*LOSSES} - {"debiased_binary_cross_entropy"}))
+def test_a_softmax_over_one_class_is_torchs_zero_or_refused(device, name):
+    batch = Batch.random(device, (12, 1))
+    if name in ("cross_entropy", "CrossEntropyLoss", "group_reduce"):
+        return assert_as_oracle(LOSSES[name], batch)
+    for target in (batch.target, torch.rand_like(batch.logits)):
+        with pytest.raises(ValueError, match=r"one class is constant; .*(sigmoid|binary)"):
+            LOSSES[name].make(batch)(replace(batch, target=target))
 
 
 def assert_within_the_logits_rounding(loss, batch):

@@ -47,7 +47,7 @@ def snapshot(criterion):
     ("options", "steps", "loss", "weights"),
     [
         ({}, 1, 1.784853, [0.243967, 0.209984, 0.297982, 0.248067]),
-        ({}, 2, 1.949035, [0.233761, 0.173175, 0.348731, 0.244333]),
+        ({"absent": "baseline"}, 2, 1.949035, [0.233761, 0.173175, 0.348731, 0.244333]),
         ({"absent": "zero"}, 1, 1.875484, [0.256355, 0.220647, 0.313113, 0.209886]),
         ({"absent": "zero"}, 2, 2.136251, [0.256216, 0.189809, 0.382229, 0.171746]),
         (
@@ -242,7 +242,7 @@ def test_a_module_loaded_onto_another_device_does_not_trust_its_old_one():
     torch.save(GroupDROLoss(2), file)
     file.seek(0)
     criterion = torch.load(file, map_location="meta", weights_only=False)
-    with pytest.raises(NotImplementedError, match="copy out of meta"):
+    with pytest.raises(ValueError, match="on the meta device"):
         step(criterion, [1, 1], [0, 1])
 
 

@@ -150,3 +150,18 @@ def test_a_view_of_a_parameter_is_kept():
     before = table.detach().clone()
     ro.cross_entropy(table[:4], torch.arange(4), overwrite_logits=True).backward()
     assert torch.equal(table, before)
+
+
+@pytest.mark.parametrize("end", [torch.tanh, lambda logits: logits + 1], ids=["tanh", "z-loss"])
+def test_a_model_under_hooks_with_the_loss_outside(end):
+    features, target = torch.randn(6, 5), torch.randint(9, (6,))
+    weight = torch.randn(5, 9, requires_grad=True)
+
+    def gradient(flag):
+        with torch.autograd.graph.save_on_cpu():
+            logits = end(features @ weight)
+            z_loss = logits.logsumexp(1).square().mean()
+        loss = ro.cross_entropy(logits, target, overwrite_logits=flag)
+        return torch.autograd.grad(loss + z_loss, weight)
+
+    assert_close(gradient(True), gradient(False))

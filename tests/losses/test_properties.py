@@ -39,7 +39,9 @@ def samples(draw):
         features -= {"curriculum"}
     layout = draw(st.sampled_from(list(LAYOUTS)))
     groups = draw(st.sampled_from([1, 2, 8, 9, 255, 256, 1025]))
-    return Sample(draw(SHAPES), " ".join(sorted(features)), layout, groups)
+    return Sample(
+        draw(SHAPES.filter(lambda shape: shape[1] > 1)), " ".join(sorted(features)), layout, groups
+    )
 
 
 ID_TYPES = st.sampled_from([torch.int64, torch.int32, torch.int16])

@@ -5,10 +5,8 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import robustops
-from robustops.ops.group_reduce import make_values
-from robustops.ops.rows import make_rows
 from tests.losses import oracle
-from tests.losses.samples import FLOAT_TYPES, SAMPLES, SMALL_SAMPLES, Sample
+from tests.losses.samples import FLOAT_TYPES, SAMPLES, SMALL_SAMPLES, Sample, row_arguments
 
 # Relative to the largest value compared. A half-precision gradient adds its one rounding.
 ARITHMETIC_ERROR = {torch.float64: 1e-13, torch.float32: 4e-6}
@@ -101,10 +99,10 @@ def test_registered_row_ops(device, sample):
     inputs = sample.build(device, torch.float32)
     options = {**inputs.options, "is_binary": inputs.is_binary}
     grouping = (inputs.group, inputs.num_groups) if "ignored" in sample.features else ()
-    rows = make_rows(inputs.logits, inputs.target, *grouping, **options)
+    rows = row_arguments(inputs.logits, inputs.target, *grouping, **options)
     ops = torch.ops.robustops
     torch.library.opcheck(ops.cross_entropy, (*rows, True))
-    rows = rows._replace(input=rows.input.detach())
+    rows[0] = rows[0].detach()
     output, saved = ops.cross_entropy(*rows, True)
     upstream = torch.rand_like(output[0, 0] if grouping else output)
     checks = ("test_schema", "test_faketensor")
@@ -115,13 +113,13 @@ def test_registered_row_ops(device, sample):
 def test_registered_group_ops(device):
     inputs = Sample((4, 2, 3), "ignored sample_groups").build(device, torch.float32)
     values = inputs.loss("none").detach().requires_grad_()
-    batch = make_values(values, inputs.group, inputs.counted(), 3)
+    batch = values, inputs.group, inputs.counted(), 3
     ops = torch.ops.robustops
     torch.library.opcheck(ops.group_reduce, (*batch, True))
     totals = ops.group_reduce(*batch, False)[0].detach()
     constants, state = totals.new_ones(3, 3), totals.new_zeros
     common = (torch.float32, True, False, 1.0)
-    dro_settings = (0.1, 0.0, False, True)
+    dro_settings = (0.1, 0.0, False, True, state(3), state(1))
     torch.library.opcheck(
         ops.dro_step, (totals, constants, state(3), state(2), *common, *dro_settings)
     )

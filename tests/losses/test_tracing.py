@@ -112,15 +112,11 @@ def test_a_compiled_step_checks_ids_and_keeps_an_infinite_loss():
         criterion(losses, torch.tensor([0, 2]))
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch", "jit"])
+@pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch"])
 def test_tracers_record_the_op_rather_than_its_result(tracer):
     def loss(logits, target):
         return ro.cross_entropy(logits, target)
 
     example, other = ((torch.randn(4, 3), torch.randint(3, (4,))) for _ in range(2))
-    if tracer == "jit":
-        traced = torch.jit.trace(loss, example)
-    else:
-        traced = make_fx(loss, pre_dispatch=tracer == "pre_dispatch")(*example)
+    traced = make_fx(loss, pre_dispatch=tracer == "pre_dispatch")(*example)
     assert_close(traced(*other), loss(*other))

@@ -26,7 +26,7 @@ def test_dense_targets_with_a_group_and_a_weight_per_sample(target):
 
 
 @pytest.mark.parametrize(
-    ("stray", "message"), [(-1, "group holds -1"), (3, "holds 3"), (1, "is 0")]
+    ("stray", "message"), [(-1, "group holds -1"), (3, "holds 3"), (1, "no training example")]
 )
 def test_a_stray_group_is_an_error_unless_its_row_is_ignored(stray, message):
     criterion, group = ImportanceWeightedLoss([1, 0, 1]), torch.tensor([0, stray])

@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from robustops.kernels.batches import Rows
 from robustops.kernels.dtypes import compute_type
-from robustops.kernels.reference.group_reduce import row_groups, spread_over_rows, sum_by_group
+from robustops.kernels.interface import Rows
+from robustops.kernels.reference.groups import row_groups, spread_over_rows, sum_by_group
 from robustops.kernels.reference.ids import checked_ids, require
 
 
-def forward(rows: Rows, statistics: int) -> tuple[Tensor, Tensor | None]:
+def forward(rows: Rows) -> Tensor:
+    """The rows' losses, or with groups their totals."""
     labels, counted = _labels(rows)
     logits, weights = _logits_and_weights(rows, labels, counted)
     if rows.is_binary:
@@ -21,17 +22,15 @@ def forward(rows: Rows, statistics: int) -> tuple[Tensor, Tensor | None]:
         losses = -_weighted(weights, logits.log_softmax(1))
     losses = _scale_rows(rows, losses, counted)
     if rows.num_groups == 0:
-        return losses.contiguous(), None
+        return losses.contiguous()
     counts = torch.ones_like(losses) if counted is None else counted
-    if rows.counts_weights and rows.weight is not None:
+    if rows.weight is not None and rows.sums_class_weights():
         counts = counts * rows.weight.to(losses.dtype)[labels]
     ids = row_groups(rows.group, counted, rows.num_groups, losses)
-    return sum_by_group(losses, counts, ids, rows.num_groups), None
+    return sum_by_group(losses, counts, ids, rows.num_groups)
 
 
-def backward(
-    rows: Rows, saved: Tensor | None, upstream: Tensor, coefficient: Tensor | None
-) -> Tensor:
+def backward(rows: Rows, upstream: Tensor, coefficient: Tensor | None) -> Tensor:
     labels, counted = _labels(rows)
     logits, weights = _logits_and_weights(rows, labels, counted)
     if rows.num_groups > 0:
@@ -90,6 +89,8 @@ def _debias(rows: Rows, targets: Tensor, counted: Tensor | None) -> Tensor:
         biased = torch.stack([*(term.sigmoid() for term in terms), *priors]).sum(0).clamp(max=1)
     else:
         biased = torch.stack([*terms, *(prior.log() for prior in priors)]).sum(0).softmax(1)
+    if rows.host_curriculum is not None:
+        return _blank_ignored(targets * (1 - rows.host_curriculum * biased), counted)
     if rows.curriculum is None:
         return _blank_ignored((targets - biased).clamp(0, 1), counted)
     check_curriculum(rows.curriculum)

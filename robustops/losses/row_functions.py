@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robustops.losses import CrossEntropyLoss
 from robustops.ops.cross_entropy import cross_entropy
+from robustops.ops.elements import shapes_match
 
 type Function = Callable[[Tensor, Tensor], Tensor]
 # What the output holds: class scores, yes-or-no logits or probabilities, or a regression's values.
 type Task = Literal["classes", "logits", "probabilities", "values"]
 
 _TASKS: tuple[tuple[Task, type[nn.Module], Callable[..., Tensor]], ...] = (
-    ("classes", CrossEntropyLoss, cross_entropy),
+    ("classes", nn.CrossEntropyLoss, cross_entropy),
     ("classes", nn.CrossEntropyLoss, F.cross_entropy),
     ("classes", nn.NLLLoss, F.nll_loss),
     ("logits", nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits),
@@ -30,10 +30,15 @@ _TASKS: tuple[tuple[Task, type[nn.Module], Callable[..., Tensor]], ...] = (
     ("values", nn.HuberLoss, F.huber_loss),
     ("values", nn.PoissonNLLLoss, F.poisson_nll_loss),
 )
+_NAMED_TASKS: dict[str, Task] = {"softmax": "classes", "sigmoid": "logits", "squared": "values"}
 
 
-def task_of(loss: Function) -> Task | None:
-    """The task of a loss that we know. A subclass with its own `forward` is not one."""
+def task_of(loss: Function | str) -> Task | None:
+    """The task of a loss that we know. A subclass of torch's with its own `forward` is not one."""
+    if isinstance(loss, str):
+        return _NAMED_TASKS.get(loss)
+    if getattr(loss, "splits_its_steps", False):  # One of our criteria.
+        return task_of(getattr(loss, "loss"))  # noqa: B009
     formula = loss.func if isinstance(loss, partial) else getattr(type(loss), "forward", loss)
     known = (task for task, module, function in _TASKS if formula in (module.forward, function))
     return next(known, None)
@@ -59,11 +64,7 @@ def ignore_index_of(loss: object, default: int) -> int:
 
 def is_elementwise(output: Tensor, target: Tensor) -> bool:
     """Whether the shapes are the same, but for dimensions of size 1 after the first."""
-    first, second = (
-        (*tensor.shape[:1], *(size for size in tensor.shape[1:] if size != 1))
-        for tensor in (output, target)
-    )
-    return first == second
+    return shapes_match(output.shape, target.shape)
 
 
 def apply(loss: Function, output: Tensor, target: Tensor) -> Tensor:

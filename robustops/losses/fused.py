@@ -1,0 +1,278 @@
+"""The call that the fused criteria share: from its arguments to the batch that the kernels read."""
+
+from typing import Any, override
+
+import torch
+from torch import Tensor
+
+from robustops.kernels.dtypes import compute_type
+from robustops.kernels.interface import Elements, Operands, Rows
+from robustops.losses import row_functions
+from robustops.losses.accumulation import SplitStep
+from robustops.losses.criterion import Criterion, Loss
+from robustops.ops.checks import check_floats, check_numbers, check_tensor
+from robustops.ops.debias import BiasLogits, is_sigmoid
+from robustops.ops.elements import along, as_cycle, by_row, expanded, like_input, shapes_match
+from robustops.ops.numbers import as_float_tensor
+from robustops.ops.rows import as_chain, check_class_vector, refuse_one_class, split_curriculum
+
+_ONE_OUTPUT_REMEDY = 'pass loss="sigmoid" for one logit, or loss="squared" for a regression'
+
+
+class FusedCriterion(Criterion):
+    """A criterion whose rows' losses and their reduction are one pass of the kernels."""
+
+    # Whether a softmax over one class gives 0, as in torch, where it is otherwise an error.
+    _allows_one_class = False
+
+    def __init__(
+        self,
+        loss: Loss,
+        weight: Any,
+        pos_weight: Any,
+        ignore_index: int,
+        label_smoothing: float,
+        process_group: Any,
+        synchronize: bool,
+    ) -> None:
+        if not callable(loss) and loss not in ("softmax", "sigmoid", "squared"):
+            raise ValueError(
+                f'loss must be "softmax", "sigmoid", "squared" or a function, got {loss!r}'
+            )
+        super().__init__(
+            weight if loss == "softmax" else None,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            process_group=process_group,
+            synchronize=synchronize,
+        )
+        self.loss = loss
+        self._function = None
+        if callable(loss):
+            self._function = row_functions.unreduced(loss), row_functions.task_of(loss)
+        if loss != "softmax":
+            self.weight = self._keep_factors(weight)
+        self.pos_weight = self._keep_factors(pos_weight)
+        self._refuse_unused(
+            pos_weight=pos_weight,
+            label_smoothing=label_smoothing or None,
+            ignore_index=None if ignore_index == -100 else ignore_index,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        group: Tensor | None = None,
+        *,
+        reduction: str | None = None,
+        weight: Any = None,
+        ignore_index: int | None = None,
+        label_smoothing: float | None = None,
+        sample_weight: Any = None,
+        logit_offset: Any = None,
+        target_margin: Any = None,
+        overwrite_logits: bool = False,
+        pos_weight: Any = None,
+        mask: Tensor | None = None,
+        bias_logits: BiasLogits = (),
+        prior: Any = None,
+        curriculum: float | Tensor | None = None,
+        activation: str = "softmax",
+    ) -> Tensor:
+        """One step. An option that is None takes the value that the criterion was built with.
+
+        Args:
+            input: The model's output: logits (N, C, ...) under a softmax, and else any shape.
+            target: Class ids or probabilities under a softmax, and else one value for each of the
+                input's. (N,) fits an input of (N, 1).
+            group: For a criterion that uses groups: an id for each row, position or sample.
+            reduction: For a criterion that has one.
+            weight, ignore_index, label_smoothing, sample_weight, logit_offset, target_margin,
+                overwrite_logits: As in `cross_entropy`. The criterion's own offset and margin are
+                added to these.
+            pos_weight: Under a sigmoid, as in `torch.nn.BCEWithLogitsLoss`.
+            mask: Under any loss but a softmax, rows where this is false are ignored.
+            bias_logits, prior, curriculum, activation: Under a softmax, these de-bias the target
+                as in `pseudo_labels`.
+        """
+        self._follow(input)
+        if (group is None) is self.uses_groups:
+            self._refuse_group(group)
+        split = self._split
+        if split is not None:
+            counted = weight if self._counts_weights() else None
+            split = self._current_split(ignore_index=ignore_index, weight=counted)
+        weight = self.weight if weight is None else weight
+        batch: Operands
+        if self.loss == "softmax":
+            if pos_weight is not None or mask is not None:
+                self._refuse_unused(pos_weight=pos_weight, mask=mask)
+            is_binary = activation != "softmax" and is_sigmoid(activation)
+            if not (is_binary or self._allows_one_class):
+                refuse_one_class(input, target, _ONE_OUTPUT_REMEDY)
+            offset, margin, scale = self._margins(input)
+            chain = as_chain(bias_logits)
+            on_device, on_host = split_curriculum(curriculum)
+            batch = Rows(
+                input,
+                target,
+                group,
+                weight,
+                sample_weight,
+                offset if logit_offset is None else _added(offset, logit_offset, "logit_offset"),
+                margin if target_margin is None else _added(margin, target_margin, "target_margin"),
+                prior,
+                on_device,
+                chain,
+                self.num_groups,
+                self.ignore_index if ignore_index is None else ignore_index,
+                self.label_smoothing if label_smoothing is None else label_smoothing,
+                scale,
+                is_binary,
+                weight is not None and self._counts_weights(),
+                on_host,
+            )
+        else:
+            self._refuse_unused(
+                pos_weight=pos_weight,
+                label_smoothing=label_smoothing or None,
+                logit_offset=logit_offset,
+                target_margin=target_margin,
+                ignore_index=ignore_index,
+                bias_logits=as_chain(bias_logits) or None,
+                prior=prior,
+            )
+            ignored = self._reading()[1] if ignore_index is None else ignore_index
+            batch = Elements(input, group, mask, target, None, None, None, self.num_groups)
+            batch = self._with_loss(batch, ignored, pos_weight, logit_offset, split)
+            if weight is not None or sample_weight is not None:
+                batch = _weighted(batch, weight, sample_weight)
+        return self._reduce(batch, reduction, split, overwrite_logits and self.loss == "softmax")
+
+    def _reduce(
+        self, batch: Operands, reduction: str | None, split: SplitStep | None, overwrite: bool
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def _margins(self, input: Tensor) -> tuple[Tensor | None, Tensor | None, float]:
+        """The criterion's own logit offset, target margin and logit scale."""
+        return None, None, 1.0
+
+    def _counts_weights(self) -> bool:
+        """Whether a mean divides by the sum of the rows' class weights."""
+        return False
+
+    @override
+    def _counted_weight(self) -> Tensor | None:
+        return self.weight if self._counts_weights() else None
+
+    @override
+    def _reading(self) -> tuple[Loss, int]:
+        if callable(self.loss) and self.ignore_index == -100:
+            return self.loss, row_functions.ignore_index_of(self.loss, -100)
+        return self.loss, self.ignore_index
+
+    def _with_loss(
+        self, batch: Any, ignore_index: int, pos_weight: Any, offset: Any, split: SplitStep | None
+    ) -> Elements:
+        input, target = batch.input, batch.target
+        if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
+            check_tensor(input, "input")
+            check_tensor(target, "target")
+        if callable(self.loss):
+            return self._apply_function(batch, ignore_index, split)
+        target, shape = like_input(target, input), input.shape
+        if self.loss == "squared":
+            return Elements(*batch[:3], target, *batch[4:])
+        pos_weight = self.pos_weight if pos_weight is None else pos_weight
+        weights, weight_repeat = None, 1
+        if pos_weight is not None:
+            pos_weight = check_numbers(pos_weight, "pos_weight", input)
+            weights, weight_repeat = as_cycle(pos_weight, shape, "pos_weight")
+        offsets, offset_repeat = self._margins(input)[0], 1
+        if offset is not None:
+            offset = check_numbers(offset, "logit_offset", input)
+            offsets = offset if offsets is None else offsets + offset
+        if offsets is not None:
+            offsets, offset_repeat = as_cycle(along(offsets, 1, shape), shape, "logit_offset")
+        settings = batch.num_groups, True, ignore_index, 1, weight_repeat, offset_repeat
+        return Elements(*batch[:3], target, None, weights, offsets, *settings)
+
+    def _apply_function(self, batch: Any, ignore_index: int, split: SplitStep | None) -> Elements:
+        input, target, mask = batch.input, batch.target, batch.mask
+        assert self._function is not None
+        function, task = self._function
+        if task is not None and shapes_match(input.shape, target.shape):
+            if task == "classes":
+                refuse_one_class(input, target, _ONE_OUTPUT_REMEDY)
+            else:  # Torch's losses want one shape and type.
+                input = input.to(compute_type(input.dtype))
+                target = like_input(target, input).to(input.dtype)
+        losses = check_floats(row_functions.apply(function, input, target), "the loss's result")
+        target = batch.target
+        if not shapes_match(losses.shape, target.shape):
+            if split is None or split.declared.is_shaped_by_masks:
+                return batch._replace(input=losses, target=None)
+            losses = _spread_over(losses, target.shape)
+        if not target.is_floating_point():
+            counted = like_input(target, losses).long() != ignore_index
+            mask = counted if mask is None else counted & expanded(mask != 0, losses.shape)
+        return batch._replace(input=losses, target=None, mask=mask)
+
+    def _keep_factors(self, factors: Any) -> Tensor | None:
+        """As `_keep_vector`, for what may have any shape that broadcasts."""
+        if isinstance(factors, Tensor):
+            self._note_placement(factors)
+            return factors
+        return None if factors is None else as_float_tensor(factors)
+
+    def _refuse_group(self, group: Tensor | None) -> None:
+        if group is None:
+            check_tensor(group, "group")
+        raise TypeError(f"{type(self).__name__} takes no group; give its options by name")
+
+    def _refuse_unused(self, **options: Any) -> None:
+        kind = "a function" if callable(self.loss) else self.loss
+        for name, value in options.items():
+            if value is not None and kind not in _LOSSES_WITH.get(name, ("softmax",)):
+                raise ValueError(f"{name} does not apply when the loss is {kind}")
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        earlier = {} if "pos_weight" in state["_parameters"] else {"pos_weight": None}
+        super().__setstate__({**earlier, **state})
+
+
+# The options that are not a softmax's alone.
+_LOSSES_WITH = {
+    "pos_weight": ("sigmoid",),
+    "logit_offset": ("softmax", "sigmoid"),
+    "ignore_index": ("softmax", "sigmoid", "a function"),
+    "mask": ("sigmoid", "squared", "a function"),
+}
+
+
+def _added(own: Tensor | None, given: Any, name: str) -> Any:
+    return given if own is None else own + check_class_vector(given, name, len(own), own)
+
+
+def _weighted(batch: Elements, weight: Any, sample_weight: Any) -> Elements:
+    """`weight` broadcasts as in torch's binary losses, and `sample_weight` as groups do."""
+    shape, factors = batch.input.shape, None
+    if weight is not None:
+        factors = check_numbers(weight, "weight", batch.input)
+    if sample_weight is not None:
+        given = by_row(check_numbers(sample_weight, "sample_weight", batch.input), shape)
+        given = along(given, 0, shape) if given.ndim == 1 else given
+        factors = given if factors is None else factors * given
+    assert factors is not None
+    vector, repeat = as_cycle(factors, shape, "sample_weight" if weight is None else "weight")
+    return batch._replace(sample_weight=vector, sample_weight_repeat=repeat)
+
+
+def _spread_over(losses: Tensor, shape: torch.Size) -> Tensor:
+    """Losses with the same group means, one for each of the elements that `accumulate` counted."""
+    if losses.ndim > 1 and by_row(losses, shape).shape != shape:
+        losses = losses.flatten(1).mean(1)
+    return expanded(losses, shape)

@@ -1,0 +1,67 @@
+"""The three ways from a call to its arithmetic, and the one place that chooses among them."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+_LIBRARY = torch.library.Library("robustops", "FRAGMENT")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class Route(enum.Enum):
+    # Straight to the kernels, because the dispatcher would cost more than a small batch.
+    DIRECT = enum.auto()
+    # Through a registered op, which a tracer, a mode or a tensor subclass must see.
+    REGISTERED = enum.auto()
+    # In plain PyTorch, for derivatives that the kernels do not give.
+    REFERENCE = enum.auto()
+
+
+def route(tensors: Sequence[Tensor | None], constants: Sequence[Tensor | None] = ()) -> Route:
+    """The route of a call on `tensors`. The kernels give `constants`, among them, no gradient."""
+    if _is_transformed():
+        return Route.REFERENCE
+    if torch.is_grad_enabled():
+        for tensor in constants:
+            if tensor is not None and tensor.requires_grad:
+                return Route.REFERENCE
+    return Route.DIRECT if not is_watched() and are_plain(tensors) else Route.REGISTERED
+
+
+def are_plain(tensors: Sequence[Tensor | None]) -> bool:
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
+            return False
+    return True
+
+
+def is_watched() -> bool:
+    """Whether the context alone rules out the direct route."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        # A pre-dispatch mode is not on the stack.
+        or is_in_torch_dispatch_mode()
+        or _is_transformed()
+    )
+
+
+def _is_transformed() -> bool:
+    """Whether a torch.func transform or forward-mode AD is active."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define `torch.ops.robustops.<name>`. `run` must check its own arguments."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    # A meta kernel serves fake tensors too, and register_fake would slow the import.
+    _LIBRARY.impl(name, fake, "Meta")
+    return getattr(torch.ops.robustops, name).default
