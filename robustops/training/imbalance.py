@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import WeightedRandomSampler
 
@@ -15,11 +16,16 @@ from robustops.training.sampling import BalancedSampler
 # Draws that follow the criterion's counts reach this log-likelihood ratio once in e^12 runs.
 _DECISIVE = 12
 _MOST_ROWS = 4096
+_CORRECTIONS = (ImportanceWeightedLoss, LogitAdjustedLoss, PairwiseMarginLoss)
 
 
 def may_correct_twice(sampler: Any, criterion: Any) -> bool:
     is_balancing = isinstance(sampler, BalancedSampler | WeightedRandomSampler)
-    return is_balancing and _assumed_log_shares(_base(criterion)) is not None
+    return (
+        is_balancing
+        and isinstance(_base(criterion), _CORRECTIONS)
+        and bool(criterion.corrects_imbalance)
+    )
 
 
 def check_corrected_once(sampler: Any, criterion: Any, batches: Iterable[Batch]) -> None:
@@ -29,7 +35,6 @@ def check_corrected_once(sampler: Any, criterion: Any, batches: Iterable[Batch])
     """
     criterion = _base(criterion)
     log_shares, by_group = _assumed_log_shares(criterion), criterion.uses_groups
-    assert log_shares is not None
     is_drawn = log_shares.isfinite()
     log_ratios = torch.where(
         is_drawn, -is_drawn.double().sum(-1, keepdim=True).log() - log_shares, 0
@@ -39,7 +44,7 @@ def check_corrected_once(sampler: Any, criterion: Any, batches: Iterable[Batch])
         labels = batch.group if by_group else batch.target
         if labels is None:
             return
-        evidence += _evidence(log_ratios, labels, not by_group and _is_sigmoid(criterion))
+        evidence += _evidence(log_ratios, labels, not by_group and criterion.loss == "sigmoid")
         rows += len(labels)
         if evidence > _DECISIVE:
             raise ValueError(
@@ -55,24 +60,18 @@ def _base(criterion: Any) -> Any:
     return criterion.base if isinstance(criterion, GGDLoss) else criterion
 
 
-def _is_sigmoid(criterion: Any) -> bool:
-    return getattr(criterion, "loss", "softmax") == "sigmoid"
-
-
-def _assumed_log_shares(criterion: Any) -> Tensor | None:
-    """The shares of the classes or groups that the criterion's correction would make equal."""
-    terms = []
+def _assumed_log_shares(criterion: Any) -> Tensor:
+    """The shares that the correction would make equal; under a sigmoid, two for each label."""
     match criterion:
-        case ImportanceWeightedLoss():
-            weights = criterion.importance
+        case ImportanceWeightedLoss(importance=weights):
             terms = [torch.where(weights > 0, -weights.log(), -torch.inf)]
+        case LogitAdjustedLoss(loss="sigmoid"):
+            terms = [F.pad(criterion.tau * criterion._log_prior.unsqueeze(1), (1, 0))]
         case LogitAdjustedLoss():
             terms = [criterion.tau * criterion._log_prior]
-        case PairwiseMarginLoss():  # a margin alone, as LDAM's, is meant to go with resampling
+        case _:
             terms = [] if criterion.logit_offset is None else [criterion.logit_offset]
             terms += [] if criterion.row_weight is None else [-criterion.row_weight.log()]
-    if not terms:
-        return None
     return torch.stack([term.detach().cpu().double() for term in terms]).sum(0).log_softmax(-1)
 
 

@@ -112,10 +112,8 @@ class Objective:
     def validation_loss(self) -> RowLoss:
         """The plain loss of the criterion's task, with no weights, margins or smoothing."""
         criterion = self.criterion
-        if isinstance(criterion, GGDLoss) and criterion.is_binary:
-            return "sigmoid"
         if isinstance(criterion, Criterion):
-            return getattr(criterion, "loss", "softmax")
+            return criterion.loss
         if is_cross_entropy(criterion):
             return "softmax"
         if task_of(criterion) == "logits" or formula(criterion) in _MULTI_LABEL:
