@@ -14,9 +14,9 @@ from unittest import mock
 
 import torch
 
-from robustops.kernels.triton import average, cross_entropy
+from robustops.kernels.interface import Keep, Rows, Total
+from robustops.kernels.triton import average, steps, tiling
 from robustops.ops.average_plan import NO_DITHER, Plan
-from robustops.ops.rows import make_rows
 
 # A tile's elements and warps: from 8 to 32 elements a thread.
 SETTINGS = [(32 * warps * each, warps) for warps in (2, 4, 8, 16) for each in (8, 16, 32)]
@@ -48,16 +48,17 @@ def run_trial(trial: Trial, elements: int, device: str, timer: Timer) -> float:
             plan = Plan(averages, values)
             return timer(lambda: plan.run(averages, values, 0.5, NO_DITHER))
 
-    # A multiple of 16, so that a small trial compiles the same kernels as a large one.
-    shape = (max(elements // trial.classes // 16, 1) * 16, trial.classes)
+    # A multiple of 16, and too many rows to split, so that any size compiles the same kernels.
+    shape = (max(elements // trial.classes // 16, 32) * 16, trial.classes)
     logits = torch.randn(shape, dtype=trial.dtype, device=device)
-    rows = make_rows(logits, torch.randint(trial.classes, shape[:1], device=device))
+    rows = Rows(logits, torch.randint(trial.classes, shape[:1], device=device), num_groups=1)
+    step = steps.plan(rows)
 
     def both_passes() -> None:
-        losses, saved = cross_entropy.forward(rows, rows.statistics())
-        cross_entropy.backward(rows, saved, losses, None)
+        loss, saved, coefficient, _ = step.forward(rows, Total(is_mean=True), Keep.STATISTICS)
+        step.backward(rows, saved, loss, coefficient)
 
-    with mock.patch.object(cross_entropy, "TILES", ((math.inf, *trial.setting),)):
+    with mock.patch.object(tiling, "TILES", ((math.inf, *trial.setting),)):
         return timer(both_passes)
 
 
@@ -75,8 +76,8 @@ def report(seconds: dict[Trial, float]) -> Iterator[str]:
         gain = means[int(current[-2]), int(current[-1])] / means[winner]
         return f"{winner[0]}, {winner[1]}", f"  # {gain:.2f}x the present setting"
 
-    yield f"# {cross_entropy.__name__}\nTILES = ("
-    for tile in cross_entropy.TILES:
+    yield f"# {tiling.__name__}\nTILES = ("
+    for tile in tiling.TILES:
         setting, comment = best(CLASSES[tile[0]], tile)
         yield f"    ({'math.inf' if tile[0] == math.inf else tile[0]}, {setting}),{comment}"
     setting, comment = best((None,), average.TILE)

@@ -258,7 +258,7 @@ def launch_each_variant():
 
 def test_the_triton_kernel_compiles_to_wide_loads_without_spills():
     pytest.importorskip("triton")
-    records = compile_launches(launch_each_variant)
+    records = compile_launches(launch_each_variant, ["80", "90"])
     # One for each variant and architecture, and none for another weight or size.
     assert len(records) == 10
     for record in records:

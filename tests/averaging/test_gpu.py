@@ -30,6 +30,21 @@ def test_a_cuda_graph_reads_its_weight_from_the_device(is_new_memory):
     torch.testing.assert_close(averages, [torch.full_like(each, 2.5) for each in averages])
 
 
+def test_a_step_that_inductor_replays_from_a_graph():
+    """Inductor raises if anything that was allocated during the warm-up outlives it."""
+    averages, values = [torch.zeros(10_000, device="cuda")], [torch.ones(10_000, device="cuda")]
+    for tensor in (*averages, *values):
+        torch._dynamo.mark_static_address(tensor)
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def update(weight):
+        average_(averages, values, weight)
+        return averages[0].mean()
+
+    weight = torch.full((), 0.5, device="cuda")
+    assert [update(weight).item() for _ in range(4)] == pytest.approx([0.5, 0.75, 0.875, 0.9375])
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @each_averager
 def test_update_refuses_to_be_captured(kind):

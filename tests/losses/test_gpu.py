@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import robustops as ro
@@ -31,20 +32,46 @@ def step(criterion, inputs):
     return loss.detach(), torch.autograd.grad(loss, inputs.logits)[0]
 
 
-@CRITERIA
-def test_three_launches_forward_and_one_backward(make):
-    interface = pytest.importorskip("triton.runtime.jit").KernelInterface
+class TorchOps(TorchFunctionMode):
+    """Records the ops that would launch a kernel of torch's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.launching = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        given = [x.untyped_storage() for x in args if isinstance(x, torch.Tensor)]
+        is_new = isinstance(result, torch.Tensor) and result.untyped_storage() not in given
+        if (is_new and "empty" not in function.__name__) or function.__name__ in ("zero_", "fill_"):
+            self.launching.append(function.__name__)
+        return result
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ro.GroupDROLoss(1024, weight=range(1, 11), label_smoothing=0.1),
+        lambda: ro.GroupCVaRLoss([1] * 100),
+        lambda: ro.ImportanceWeightedLoss([1] * 1024),
+        lambda: ro.LogitAdjustedLoss(range(1, 11)),
+    ],
+    ids=["dro", "cvar", "importance", "float64 offsets"],
+)
+def test_a_triton_step_is_one_launch_forward_and_one_backward(make):
+    launcher = pytest.importorskip("robustops.kernels.triton.launch").Launcher
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    inputs = Sample((50, 10), "ignored", num_groups=1024).build(device, torch.float32)
-    criterion = make(1024)
-    spy = mock.patch.object(
-        interface, "__getitem__", autospec=True, side_effect=interface.__getitem__
-    )
-    with ro.use_backend("triton"), spy as launches:
-        loss = criterion(inputs.logits, inputs.target, inputs.group)
-        assert launches.call_count == 3
-        loss.backward()
-        assert launches.call_count == 4
+    inputs = Sample((50, 10), "ignored", num_groups=100).build(device, torch.float32)
+    criterion, upstream = make(), torch.ones((), device=device)
+    arguments = (inputs.logits, inputs.target, inputs.group)[: 2 + criterion.uses_groups]
+    with ro.use_backend("triton"):
+        criterion(*arguments).backward()
+        with mock.patch.object(launcher, "__call__") as launches, TorchOps() as ops:
+            loss = criterion(*arguments)
+            assert launches.call_count == 1
+            loss.backward(upstream)
+            assert launches.call_count == 2
+    assert ops.launching == []
 
 
 @needs_gpu
@@ -55,6 +82,8 @@ def test_three_launches_forward_and_one_backward(make):
         Sample((500_000, 10), "ignored", num_groups=1024),
         Sample((500_000, 7), "ignored", num_groups=100_000),
         Sample((67, 262144), "ignored"),
+        Sample((3, 50257), "ignored bias"),
+        Sample((700, 50257), "ignored"),
     ],
     ids=str,
 )
@@ -100,6 +129,27 @@ def test_graph_replay_of_every_loss(loss):
     batch = Batch.random("cuda", (4096, 10))
     steps = (partial(value_and_gradient, loss.make(batch), batch) for _ in range(2))
     assert_replay_equals_eager(*steps, batch.logits)
+
+
+@needs_gpu
+def test_graphs_and_eager_steps_on_concurrent_streams():
+    """All the graphs are captured on one stream, and replayed on others."""
+    inputs = Sample((300_000, 10), "ignored", num_groups=100).build("cuda", torch.float32)
+    run = partial(step, ro.GroupDROLoss(100).eval(), inputs)
+    streams, graphs, results = [torch.cuda.Stream() for _ in range(4)], [], []
+    torch.cuda.synchronize()
+    with torch.cuda.stream(streams[0]):
+        expected = run()
+    for _ in streams[1:]:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1], stream=streams[0]):
+            results.append(run())
+    for _ in range(20):
+        for stream, launch in zip(streams, [run, *(g.replay for g in graphs)], strict=True):
+            with torch.cuda.stream(stream):
+                results.append(launch() or expected)
+    torch.cuda.synchronize()
+    assert_close(results, [expected] * len(results), rtol=0, atol=0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

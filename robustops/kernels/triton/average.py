@@ -1,16 +1,18 @@
 """The running average in Triton: one launch for all the tensors of one pair of types."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime import driver
 
-from robustops.kernels.dtypes import compute_type
+from robustops.kernels.dtypes import FLOAT_TYPES, compute_type
 from robustops.kernels.reference.average import Launch, Span, Weight
-from robustops.kernels.triton.launch import divide_up, launch
+from robustops.kernels.triton.launch import divide_up, launcher
 
 # Elements and warps of a program; bench/sweep.py finds the best for a GPU.
 TILE = (4096, 8)
@@ -57,7 +59,7 @@ def _update(
         tl.store(average_ptrs, result.to(average.dtype), mask=mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["weight_ptr"])
 def _average_kernel(
     table_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -104,8 +106,8 @@ class _Table:
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         programs = np.array([divide_up(span.size, TILE[0]) for span in spans])
-        self.grid = (int(programs.sum()),)
-        places = np.repeat(self.grid[0] + 4 * np.arange(len(spans)), programs)
+        self.programs = int(programs.sum())
+        places = np.repeat(self.programs + 4 * np.arange(len(spans)), programs)
         columns = [(span.average, span.value, span.size) for span in spans]
         rows = np.column_stack([columns, programs.cumsum() - programs])
         self.host = torch.from_numpy(np.concatenate([places, rows.ravel()], dtype=np.int64))
@@ -114,24 +116,41 @@ class _Table:
             self.host = self.host.pin_memory()
         self.device = device
         self.uploads: dict[int, Tensor] = {}
-        self.types = {
-            "AVERAGE": _TYPES[spans[0].average_type],
-            "VALUE": _TYPES[spans[0].value_type],
-            "COMPUTE": _TYPES[compute_type(spans[0].average_type)],
+        average, value = spans[0].average_type, spans[0].value_type
+        self.constants = _TYPES[average], _TYPES[value], _TYPES[compute_type(average)], TILE[0]
+        self.launchers = {
+            dtype: launcher(_average_kernel, device, TILE[1], (average, value, TILE[0], dtype))
+            for dtype in (None, *FLOAT_TYPES)
         }
 
     def on_device(self) -> Tensor:
-        if self.device.type != "cuda":
+        if self.host.device == self.device:
             return self.host
         if torch.cuda.is_current_stream_capturing():
             # The graph repeats this copy, into memory of its own.
             _captured_tables[id(self.host)] = self.host
             return self.host.to(self.device, non_blocking=True)
         # A copy for each stream is ready before that stream reads it, and freed only after.
-        stream = torch.cuda.current_stream(self.device).cuda_stream
+        stream = driver.active.get_current_stream(self.device.index)
         if stream not in self.uploads:
-            self.uploads[stream] = self.host.to(self.device, non_blocking=True)
+            self.uploads[stream] = _lasting_copy(self.host, self.device)
         return self.uploads[stream]
+
+
+def _lasting_copy(host: Tensor, device: torch.device) -> Tensor:
+    """A copy on the current stream, outside any CUDA graph's memory pool.
+
+    While `torch.compile` warms a graph up, all that its thread allocates goes to the graph's pool,
+    where nothing may outlive the call. So another thread allocates.
+    """
+    stream = torch.cuda.current_stream(device)
+
+    def allocate() -> Tensor:
+        with torch.cuda.stream(stream):
+            return torch.empty_like(host, device=device)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(allocate).result().copy_(host, non_blocking=True)
 
 
 def prepare(spans: Sequence[Span], device: torch.device) -> Launch:
@@ -143,10 +162,11 @@ def prepare(spans: Sequence[Span], device: torch.device) -> Launch:
     def run(
         averages: Sequence[Tensor], values: Sequence[Tensor], weight: Weight, dither: float
     ) -> None:
-        weights = (weight, 0.0) if isinstance(weight, Tensor) else (None, weight)
+        dtype = weight.dtype if isinstance(weight, Tensor) else None
+        weights = (None, weight) if dtype is None else (weight, 0.0)
         for table in tables:
-            arguments = table.on_device(), *weights, dither
-            options = {**table.types, "BLOCK": TILE[0], "num_warps": TILE[1]}
-            launch(_average_kernel, table.grid, device, *arguments, **options)
+            table.launchers[dtype](
+                table.programs, table.on_device(), *weights, dither, *table.constants
+            )
 
     return run

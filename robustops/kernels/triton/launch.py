@@ -1,46 +1,90 @@
-"""What every Triton launcher shares."""
+"""Launches a kernel without asking Triton each time which compiled variant fits."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+import triton.language as tl
+from triton import knobs
+from triton.runtime import driver
 
-from robustops.kernels.memory import check_stored
-
-
-def launch(
-    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
-) -> None:
-    """Run `kernel` on the current stream of `device`, whichever device is current."""
-    # A CPU tensor, under Triton's interpreter, has no index and so switches nothing.
-    with torch.cuda.device(-1 if device.index is None else device.index):
-        kernel[grid](*args, enable_fp_fusion=False, **options)
+# A fused product and sum rounds a logit differently in two places that must agree. And if asked for
+# assertions, Triton would also check every addition.
+_OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
 
 
-def guard(
-    tensor: Tensor | None, name: str, device: torch.device, size: int | Sequence[int]
-) -> None:
-    """Keep a kernel inside `tensor`, whatever happened to it since its arguments were checked.
+class Launcher:
+    """One compiled variant of a kernel. It runs on the current stream of its device.
 
-    `size` is the number of values of a dense tensor, or the shape of one with any strides.
+    It takes plain tuples, which are quicker to build and to unpack. `kinds` gives the named tuples
+    that the kernel's first arguments become for the compiler.
     """
-    if tensor is None:
-        return
-    if isinstance(size, int):
-        fits = tensor.numel() == size and tensor.is_contiguous()
-    else:
-        fits = tensor.shape == size
-    if not fits or tensor.device != device:
-        raise ValueError(
-            f"{name} must be of size {size} on {device}, got shape {tuple(tensor.shape)} on "
-            f"{tensor.device}; was it replaced or changed in place?"
-        )
-    check_stored(tensor, name)
+
+    def __init__(
+        self, kernel: Any, device: torch.device, warps: int, kinds: tuple[Any, ...], asserts: bool
+    ) -> None:
+        self._kernel, self._index, self._kinds = kernel, device.index, kinds
+        self._options = {**_OPTIONS, "num_warps": warps, "debug": asserts}
+        self._compiled: Any = None
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        # A profiler's hooks get the long way.
+        if (kept := self._compiled) is not None and not knobs.runtime.launch_enter_hook.calls:
+            active = driver.active
+            current = active.get_current_device()
+            if current == self._index or self._index is None:
+                stream, metadata = active.get_current_stream(current), kept.packed_metadata
+                kept.run(
+                    programs, 1, 1, stream, kept.function, metadata, None, None, None, *arguments
+                )
+                return
+        named = *map(_named, self._kinds, arguments), *arguments[len(self._kinds) :]
+        # A CPU tensor, under Triton's interpreter, has no index and so switches nothing.
+        with torch.cuda.device(-1 if self._index is None else self._index):
+            compiled = self._kernel[(programs,)](*named, **self._options)
+        # The interpreter compiles nothing. For AMD, Triton also specialises on storages' sizes.
+        if not torch.version.hip:
+            self._compiled = compiled
+
+
+def _named(kind: Any, values: Any) -> Any:
+    if kind is None:
+        return values
+    is_constant = tl.constexpr in kind.__annotations__.values()
+    return kind._make(map(tl.constexpr, values) if is_constant else values)
+
+
+@functools.cache
+def launcher(
+    kernel: Any,
+    device: torch.device,
+    warps: int,
+    variant: Hashable,
+    kinds: tuple[Any, ...] = (),
+    asserts: bool = False,
+) -> Launcher:
+    """`variant` must tell apart all the arguments that Triton would compile for separately.
+
+    Those are the constants, the tensors' types, which tensors are None, which addresses 16 divides,
+    and the `integer_kinds` of integers that the kernel does not exempt. It cannot exempt those
+    in tuples.
+    """
+    return Launcher(kernel, device, warps, kinds, asserts)
+
+
+def integer_kinds(integers: Iterable[int | None]) -> tuple[int | None, ...]:
+    """Triton compiles for 1, for multiples of 16 and for the rest, each in 32 bits and in 64."""
+    return tuple(
+        [
+            n if n is None or n == 1 else (3 if n % 16 else 2) + (0 if -(2**31) <= n < 2**31 else 2)
+            for n in integers
+        ]
+    )
 
 
 def power_of_two_at_least(size: int) -> int:
-    """As `triton.next_power_of_2`, whose wrapper costs microseconds at every launch."""
+    """As `triton.next_power_of_2`, whose wrapper costs microseconds."""
     return 1 << max(size - 1, 0).bit_length()
 
 
