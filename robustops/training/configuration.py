@@ -106,7 +106,7 @@ def _shape_of_run(trainer: "Trainer", train_loader: Any, val_loader: Any) -> Set
         "precision": str(trainer.precision),
         "select_by": "a function" if callable(trainer.select_by) else trainer.select_by,
         "base criterion": None if base is None else type(base).__name__,
-        "scheduler_interval": getattr(trainer, "scheduler_interval", None) or "step",
+        "scheduler_interval": trainer.scheduler_interval or "step",
     }
     if val_loader is not None:  # scores on other data could not be compared with the best
         settings |= {"validation": "on", "validation set of length": _dataset_length(val_loader)}
@@ -164,7 +164,7 @@ def _adjustable(trainer: "Trainer") -> Settings:
     settings["scheduler.lr_lambdas"] = getattr(trainer.scheduler, "lr_lambdas", None)
     for prefix, criterion in _criteria(trainer):
         settings[prefix] = criterion
-        if isinstance(criterion, Criterion) and hasattr(criterion, "settings"):
+        if isinstance(criterion, Criterion):
             own = criterion.settings()
         else:
             own = _public_values(criterion) if isinstance(criterion, nn.Module) else {}
@@ -183,8 +183,8 @@ def _criteria(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
     if (base := getattr(criterion, "base", None)) is not None:
         yield "criterion.base", base
     owner = criterion if base is None else base
-    if isinstance(owner, Criterion) and callable(loss := getattr(owner, "loss", None)):
-        yield "criterion.loss", loss
+    if isinstance(owner, Criterion) and callable(owner.loss):
+        yield "criterion.loss", owner.loss
 
 
 def _public_values(module: nn.Module) -> Settings:

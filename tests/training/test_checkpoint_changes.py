@@ -88,6 +88,9 @@ FIXED = {
 }
 ADJUSTABLE = {
     "step_size 0.1, not 0.2": lambda n: {"criterion": GroupDROLoss(GROUPS, step_size=n / 10)},
+    "criterion.loss": lambda n: {
+        "criterion": GroupDROLoss(GROUPS, loss=nn.MultiMarginLoss(margin=n, reduction="none"))
+    },
     "criterion.tau": lambda n: {"criterion": LogitAdjustedLoss([9, 3, 1], tau=n)},
     "label_smoothing": lambda n: {"criterion": nn.CrossEntropyLoss(label_smoothing=n / 10)},
     "criterion.gamma": lambda n: {"criterion": Focal(gamma=n)},
