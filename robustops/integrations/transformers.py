@@ -105,7 +105,7 @@ class GroupDROTrainer(Trainer):
             criterion.num_groups,
             group_column,
             eval_dataset if train_dataset is None else train_dataset,
-            is_order_free=bool((criterion._per_group == criterion._per_group[:, :1]).all()),
+            is_order_free=_treats_groups_alike(criterion),
         )
         super().__init__(
             model=model,
@@ -238,7 +238,7 @@ class GroupDROTrainer(Trainer):
         metric_key_prefix: str = "eval",
     ) -> Any:
         self._frozen.note_modes(self.model)
-        metrics = GroupMetrics(loss=self._task, ignore_index=self.criterion.ignore_index)
+        metrics = GroupMetrics(loss=self.criterion.loss, ignore_index=self.criterion.ignore_index)
         self._metrics = metrics
         try:
             output: Any = super().evaluation_loop(
@@ -357,7 +357,7 @@ class GroupDROTrainer(Trainer):
                 f"the training data has no {self.group_column!r} column; name the one that holds "
                 "the groups with group_column="
             )
-        if labels_of(batch).is_floating_point() and self._task == "softmax":
+        if labels_of(batch).is_floating_point() and self.criterion.loss == "softmax":
             raise TypeError(
                 f"labels must be class or token ids, not {labels_of(batch).dtype}: give the "
                 'criterion loss="sigmoid" for yes-or-no labels, or loss="squared" for a regression'
@@ -365,10 +365,6 @@ class GroupDROTrainer(Trainer):
         alignment = self._own_loss(batch, is_training).alignment
         labels = read_labels(batch, self.group_column, alignment, self.criterion.ignore_index)
         return map_leaves(lambda ids: ids if ids is None else ids.to(self.args.device), labels)
-
-    @property
-    def _task(self) -> Any:
-        return getattr(self.criterion, "loss", "softmax")
 
     def _model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Given labels, a model would compute its own loss, on a float32 copy of the logits."""
@@ -380,7 +376,7 @@ class GroupDROTrainer(Trainer):
         labels = labels_of(batch)
         if labels.is_floating_point():
             return labels
-        if self._task in ("sigmoid", "squared"):
+        if self.criterion.loss in ("sigmoid", "squared"):
             return labels.float()
         is_ignored = labels == self.criterion.ignore_index
         return labels.long().masked_fill(is_ignored, self._model_ignore_index())
@@ -401,7 +397,9 @@ class GroupDROTrainer(Trainer):
             self._metrics.update(
                 logits[fresh], target[fresh], None if group is None else group[fresh]
             )
-        loss = unreduced(self._task) if callable(self._task) else self._task
+        loss = (
+            unreduced(self.criterion.loss) if callable(self.criterion.loss) else self.criterion.loss
+        )
         rows = score_rows(logits, target, loss, self.criterion.ignore_index)
         return (rows.loss if rows.counted is None else rows.loss[rows.counted]).mean()
 
@@ -420,6 +418,12 @@ class GroupDROTrainer(Trainer):
         if example is None:
             return slice(kept)
         return ..., slice(target.shape[-1] - int((example >= kept).sum()))
+
+
+def _treats_groups_alike(criterion: GroupCriterion) -> bool:
+    settings = criterion.settings()
+    names = ("group_counts", "adjustment", "reference_loss")
+    return all(len(settings[name].unique()) == 1 for name in names)
 
 
 def _figures(result: Evaluation, names: GroupNames) -> dict[str, float]:
