@@ -255,13 +255,16 @@ class LossProbe:
 
     def _pass(self, inputs: Mapping[str, Any], labels: Tensor) -> _Pass | None:
         """None if the model has no loss for these labels, so that no Trainer could use one."""
+        try:
+            return self._measure(inputs, labels)
+        except torch.OutOfMemoryError:
+            raise
+        except (TypeError, ValueError, IndexError, RuntimeError):
+            return None  # A fault that is not the labels' comes again without them.
+
+    def _measure(self, inputs: Mapping[str, Any], labels: Tensor) -> _Pass | None:
         with undisturbed(self._model):
-            try:
-                outputs = self._model(**inputs, labels=labels)
-            except torch.OutOfMemoryError:
-                raise
-            except (TypeError, ValueError, IndexError, RuntimeError):
-                return None  # A fault that is not the labels' comes again without them.
+            outputs = self._model(**inputs, labels=labels)
         if not isinstance(outputs, Mapping) or not isinstance(outputs.get("loss"), Tensor):
             return None
         loss, logits = outputs["loss"].mean(), outputs.get("logits")
