@@ -1,9 +1,7 @@
 """Group DRO on the Adult census data (Becker and Kohavi, UCI repository).
 
 DATA holds adult.data and adult.test. The task is to tell whether an income is above $50,000.
-
-  --compare methods   ERM, importance weighting and Group DRO, on 4 groups of label x sex
-  --compare absent    the two rules for a group that a batch lacks, on 8 groups at batch 32
+It compares ERM, importance weighting and Group DRO, on 4 groups of label x sex.
 """
 
 from functools import partial
@@ -54,7 +52,7 @@ def load(folder: Path, attributes: list[str], seed: int) -> list[Split]:
     return [encode(rows) for rows in (train, known[held], test)]
 
 
-def compare_methods(folder: Path, seed: int, **budget: Any) -> Table:
+def compare(folder: Path, seed: int, **budget: Any) -> Table:
     train, validation, test = load(folder, ["sex"], seed)
     experiment = Experiment(train, validation, seed, hidden=64, **budget)
     fit, counts = partial(experiment.fit, learning_rate=0.003), train[2].bincount()
@@ -75,35 +73,15 @@ def compare_methods(folder: Path, seed: int, **budget: Any) -> Table:
     }
 
 
-def compare_absent(folder: Path, seed: int, **budget: Any) -> Table:
-    train, validation, test = load(folder, ["sex", "white"], seed)
-    experiment = Experiment(train, validation, seed, hidden=0, batch_size=32, **budget)
-
-    def dro(absent: str, early_stopping: bool, step_size: float) -> nn.Module:
-        criterion = robustops.GroupDROLoss(8, step_size=step_size, absent=absent)
-        return experiment.fit(criterion, learning_rate=0.01, early_stopping=early_stopping)
-
-    table = {}
-    for checkpoint in ("last", "best"):
-        for absent in ("zero", "baseline"):
-            name = f'`absent="{absent}"`, {checkpoint} checkpoint'
-            method = partial(dro, absent, checkpoint == "best")
-            table[name] = figures(experiment.tune(name, method, step_size=(0.001, 0.01, 0.1)), test)
-    return table
-
-
 def figures(model: nn.Module, test: Split) -> dict[str, float]:
     result = robustops.evaluate(model, [test])
     return {"Worst group": result.worst_group_accuracy, "Average": result.accuracy}
 
 
 def main() -> None:
-    comparisons = {"methods": compare_methods, "absent": compare_absent}
-    parser = command_line(__doc__, steps=4000)
-    parser.add_argument("--compare", choices=comparisons, default="methods")
-    args = parser.parse_args()
-    compare = partial(comparisons[args.compare], args.data, steps=args.steps, device=args.device)
-    report("Test accuracy, %", [compare(seed) for seed in args.seeds])
+    args = command_line(__doc__, steps=4000).parse_args()
+    tables = [compare(args.data, seed, steps=args.steps, device=args.device) for seed in args.seeds]
+    report("Test accuracy, %", tables)
 
 
 if __name__ == "__main__":

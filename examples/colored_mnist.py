@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import Experiment, Split, Table, command_line, read_idx, report
+from common import Experiment, Split, Table, command_line, read_idx, report, user_path
 from matplotlib.figure import Figure
 from torch import nn
 
@@ -87,7 +87,9 @@ def plot(gaps: dict[str, GroupGap], path: Path) -> None:
 
 def main() -> None:
     parser = command_line(__doc__, steps=3000)
-    parser.add_argument("--plot", type=Path, help="save the first seed's group gaps to this image")
+    parser.add_argument(
+        "--plot", type=user_path, help="save the first seed's group gaps to this image"
+    )
     args = parser.parse_args()
     runs = [compare(args.data, seed, steps=args.steps, device=args.device) for seed in args.seeds]
     report("Accuracy, %", [figures(gaps) for gaps in runs])

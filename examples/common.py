@@ -21,17 +21,26 @@ import robustops
 Split = tuple[Tensor, ...]
 # For each method, its figure in each column.
 Table = dict[str, dict[str, float]]
+BATCH_SIZE = 128
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def command_line(description: str | None, steps: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("data", type=Path, help="the data folder")
+    parser.add_argument("data", type=user_path, help="the data folder")
     parser.add_argument("--device", help="by default a GPU if there is one")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=steps, help=f"of each run; default {steps}")
     return parser
+
+
+def choose_device(name: str | None) -> torch.device:
+    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def read_idx(folder: Path, split: str) -> tuple[Tensor, Tensor]:
@@ -91,7 +100,6 @@ class Experiment:
     steps: int
     device: str | None
     hidden: int  # The width of the hidden layer; 0 makes the model linear.
-    batch_size: int = 128
 
     def fit(
         self,
@@ -119,7 +127,7 @@ class Experiment:
             if balanced
             else RandomSampler(self.train[1])
         )
-        loader = in_memory(self.train, order, self.batch_size)
+        loader = in_memory(self.train, order, BATCH_SIZE)
         robustops.Trainer(
             model,
             optimizer,

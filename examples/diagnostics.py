@@ -18,7 +18,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
-from common import read_idx
+from common import read_idx, user_path
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -237,9 +237,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("data", type=Path, help="the folder that holds MNIST/raw")
+    parser.add_argument("data", type=user_path, help="the folder that holds MNIST/raw")
     parser.add_argument("--only", nargs="+", choices=TOOLS, default=TOOLS, help="tools to run")
-    parser.add_argument("--plots", type=Path, default=Path("plots"), help="where plots are saved")
+    parser.add_argument(
+        "--plots", type=user_path, default=Path("plots"), help="where plots are saved"
+    )
     arguments = parser.parse_args()
     if not (arguments.data / "MNIST/raw").is_dir():
         parser.error(f"{arguments.data} has no folder MNIST/raw")

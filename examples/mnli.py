@@ -76,15 +76,19 @@ def pair_features(premise: Tensor, hypothesis: Tensor) -> Tensor:
     return torch.cat([u, v, (u - v).abs(), u * v, added, dropped])
 
 
-def frozen(pairs: pd.DataFrame, setting: Setting) -> tuple[Study, Build, Build]:
-    """The study, and the builders of the model and of the hypothesis-only model."""
+def frozen_features(pairs: pd.DataFrame, setting: Setting) -> Tensor:
     tokenizer = AutoTokenizer.from_pretrained(setting.encoder)
     ids, sentences = pd.factorize(pairs[["sentence1", "sentence2"]].to_numpy().ravel())
     tokens = tokenizer(list(sentences), **TRUNCATION)
     states = frozen_states(AutoModel.from_pretrained(setting.encoder), tokenizer, tokens, setting)
-    features = torch.stack([pair_features(states[p], states[h]) for p, h in ids.reshape(-1, 2)])
+    return torch.stack([pair_features(states[p], states[h]) for p, h in ids.reshape(-1, 2)])
+
+
+def frozen(pairs: pd.DataFrame, setting: Setting) -> tuple[Study, Build, Build]:
+    """The study, and the builders of the model and of the hypothesis-only model."""
+    features = frozen_features(pairs, setting)
     labels, groups = torch.tensor(pairs[["label", "group"]].to_numpy()).T
-    width = states[0].shape[1]
+    width = features.shape[1] // 6  # Of one of the six vectors.
 
     def batch(rows: Tensor) -> robustops.Batch:
         inputs = features[rows]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from common import command_line
+from common import choose_device, command_line
 from torch import nn
 
 import robustops
@@ -37,9 +37,7 @@ def read_setting(
     if (given := parser.parse_args()).paper:
         parser.set_defaults(**paper(given))
     setting = parser.parse_args()
-    setting.device = torch.device(
-        setting.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    )
+    setting.device = choose_device(setting.device)
     setting.precision = getattr(torch, setting.precision)
     return setting
 

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import struct
 
 import numpy as np
@@ -36,3 +37,19 @@ def write_idx(folder, training_copies, compress):
         for name, data in files.items():
             path = folder / f"{split}-{name}-ubyte{'.gz' * compress}"
             path.write_bytes(gzip.compress(data) if compress else data)
+
+
+def write_adult(folder):
+    """Age and education decide the income. The test file has a country that training lacks."""
+
+    def lines(copies, country, ending):
+        people = itertools.product(range(copies), (0, 1), ("Male", "Female"), ("White", "Other"))
+        return "".join(
+            f"{25 + 30 * rich + n}, ?, 77516, {('11th', 'Masters')[rich]}, {7 + 7 * rich}, "
+            f"Divorced, Sales, Unmarried, {race}, {sex}, {n}, {n % 2}, {40 + n % 3}, {country}, "
+            f"{('<=50K', '>50K')[rich]}{ending}\n"
+            for n, rich, sex, race in people
+        )
+
+    (folder / "adult.data").write_text(lines(10, "Peru", "") + "\n")
+    (folder / "adult.test").write_text("|1x3 Cross validator\n" + lines(3, "Laos", ".") + "\n")
