@@ -51,7 +51,8 @@ def compare(folder: Path, seed: int, **budget: Any) -> dict[str, GroupGap]:
     experiment = Experiment(train, validation, seed, hidden=128, **budget)
 
     def fit(robust: bool, **options: Any) -> nn.Module:
-        criterion = robustops.GroupDROLoss(4) if robust else robustops.CrossEntropyLoss()
+        dro = robustops.GroupDROLoss(4, absent="baseline")  # As in docs/results.md.
+        criterion = dro if robust else robustops.CrossEntropyLoss()
         return experiment.fit(criterion, learning_rate=0.005, balanced=robust, **options)
 
     gaps = {}

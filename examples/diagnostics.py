@@ -86,7 +86,7 @@ def gap(training: Split, test: Split) -> Figure:
 def history(training: Split, test: Split) -> Figure:
     model, seen = mlp(200, 200), grouped(rows(training, 0, 55_000), thinned=True)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, weight_decay=1e-3, fused=True)
-    criterion = GroupDROLoss(len(GROUP_NAMES))
+    criterion = GroupDROLoss(len(GROUP_NAMES), absent="baseline")  # As in the manual's figure.
     trainer = Trainer(
         model, optimizer, criterion, averager=SWAD(model), val_every=50, group_names=GROUP_NAMES
     )
