@@ -5,6 +5,7 @@ from bench.problems import Problem
 DRO, ADJUSTED, DEBIASED = "GroupDROLoss", "LogitAdjustedLoss", "debiased_cross_entropy"
 BINARY, PLAIN = "debiased_binary_cross_entropy", "cross_entropy"
 GROUP_METHODS = (DRO, "GroupCVaRLoss", "group_cross_entropy", "group_reduce")
+GROUP_METHODS += (f"{DRO} sigmoid", f"{DRO} squared")
 
 
 def _in_both_types(problems: list[Problem]) -> list[Problem]:
@@ -77,8 +78,16 @@ def _interfaces(small: tuple[int, int], large: tuple[int, int]) -> list[Problem]
             for interface in ("compiled", "no_grad")
             for name, size in stateful.items()
         ),
-        Problem(DRO, small, 12, "compiled"),
+        *(Problem(name, small, size, "compiled") for name, size in stateful.items()),
+        Problem(DRO, (4096, 10), 12, "compiled"),
     ]
+
+
+def _elements(*shapes: tuple[int, int]) -> list[Problem]:
+    weighted = "ImportanceWeightedLoss"
+    methods = {f"{name} {loss}": 8 for name in (DRO, weighted) for loss in ("sigmoid", "squared")}
+    methods[f"{ADJUSTED} sigmoid"] = 0
+    return [Problem(name, shape, groups) for name, groups in methods.items() for shape in shapes]
 
 
 TABLES = {
@@ -95,6 +104,7 @@ TABLES = {
             [(128, 10), (65536, 10), (4096, 100), (4096, 1000), (1024, 8142)],
             [(512, 3129), (4096, 3129)],
         ),
+        "Binary, multi-label and regression": _elements((10000, 1), (1000003, 1), (20011, 14)),
         "Options": _options((40009, 7), (6007, 345)),
         "Layouts": _layouts(4),
         "Interfaces": _interfaces((200, 5), (30011, 65)),
@@ -118,6 +128,7 @@ TABLES = {
         "Logit adjustment and de-biasing": _debiasing(
             [(1048576, 10), (65536, 1000), (16384, 8142)], [(32768, 3129)]
         ),
+        "Binary, multi-label and regression": _elements((16777216, 1), (1000003, 14)),
         "Options": _options((2000003, 7), (200003, 345)),
         "Layouts": _layouts(32),
         "Interfaces": _interfaces((200, 5), (1000003, 65)),

@@ -90,7 +90,7 @@ class Cell:
         target = self.data.target
         if (
             target.ndim > 1
-            or self.problem.method == "group_reduce"
+            or self.problem.is_by_element()
             or not find_spec("liger_kernel")
         ):
             return []
@@ -110,7 +110,9 @@ class Cell:
     def _memory_floor(self) -> Step:
         """Each pass reads every input once, and a gradient is written to memory already mapped."""
         leaf, target, group = self.data.leaf, self.data.target, self.data.group
-        inputs = [leaf, *self.pair.biases, target, *[group] * bool(self.problem.groups)]
+        inputs = [leaf, *self.pair.biases, *[group] * bool(self.problem.groups)]
+        if not self.problem.is_by_element():
+            inputs.append(target)
         words = [_as_words(tensor) for tensor in inputs]
         if self.problem.has("no_grad"):
             return lambda: [tensor.sum() for tensor in words]

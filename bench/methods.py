@@ -1,6 +1,7 @@
 """Each loss as users call it, beside the same formula in plain PyTorch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ class Pair(NamedTuple):
 
     ours: Callable[..., Tensor]
     plain: Callable[[Tensor, CrossEntropy], Tensor]
-    # Biased models' logits, which each pass must read too.
+    # Biased models' logits or dense targets, which each pass must read too.
     biases: tuple[Tensor, ...] = ()
 
 
@@ -68,17 +69,24 @@ def _group_reduce(data: Data) -> Pair:
     )
 
 
-def _group_dro(data: Data) -> Pair:
-    """The peer has the authors' rule for absent groups, which is cheaper than our default."""
-    criterion = robustops.GroupDROLoss(data.num_groups, **data.options)
+def _plain_dro_step(data: Data) -> Callable[[Tensor], Tensor]:
+    """The authors' rule for absent groups, which is cheaper than our default."""
     log_weights = torch.zeros(data.num_groups, device=data.leaf.device)
 
-    def plain(logits: Tensor, cross_entropy: CrossEntropy) -> Tensor:
-        means = _group_means(data, _row_losses(data, logits, cross_entropy))
+    def step(means: Tensor) -> Tensor:
         log_weights.copy_((log_weights + 0.01 * means.detach()).log_softmax(0))
         return (log_weights.exp() * means).sum()
 
-    return Pair(lambda z, **call: criterion(z, data.target, data.group, **call), plain)
+    return step
+
+
+def _group_dro(data: Data) -> Pair:
+    criterion = robustops.GroupDROLoss(data.num_groups, **data.options)
+    step = _plain_dro_step(data)
+    return Pair(
+        lambda z, **call: criterion(z, data.target, data.group, **call),
+        lambda z, f: step(_group_means(data, _row_losses(data, z, f))),
+    )
 
 
 def _group_cvar(data: Data) -> Pair:
@@ -164,6 +172,50 @@ def _ggd(data: Data) -> Pair:
     )
 
 
+def _by_element(data: Data, loss: str) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Targets of the logits' shape, and each element's loss in plain PyTorch."""
+    target = torch.rand_like(data.leaf.detach())
+    if loss == "squared":
+        return target, lambda z: F.mse_loss(z, target, reduction="none")
+    target = target.round()
+    return target, lambda z: F.binary_cross_entropy_with_logits(z, target, reduction="none")
+
+
+def _element_dro(loss: str, data: Data) -> Pair:
+    target, losses_of = _by_element(data, loss)
+    criterion = robustops.GroupDROLoss(data.num_groups, loss=loss, relative=False)
+    step = _plain_dro_step(data)
+    return Pair(
+        lambda z: criterion(z, target, data.group),
+        lambda z, f: step(_group_means(data._replace(target=target), losses_of(z))),
+        (target,),
+    )
+
+
+def _element_importance(loss: str, data: Data) -> Pair:
+    target, losses_of = _by_element(data, loss)
+    counts = data.group.bincount(minlength=data.num_groups)
+    criterion = robustops.ImportanceWeightedLoss(counts, loss=loss)
+    weights = counts.float().mean() / counts
+    return Pair(
+        lambda z: criterion(z, target, data.group),
+        lambda z, f: (weights[data.group].unsqueeze(1) * losses_of(z)).mean(),
+        (target,),
+    )
+
+
+def _sigmoid_adjusted(data: Data) -> Pair:
+    target, _ = _by_element(data, "sigmoid")
+    counts = torch.stack([2000 - data.class_counts, data.class_counts], 1)
+    criterion = robustops.LogitAdjustedLoss(counts, loss="sigmoid")
+    offset = (counts[:, 1] / counts[:, 0]).log().to(data.leaf.dtype)
+    return Pair(
+        lambda z: criterion(z, target),
+        lambda z, f: F.binary_cross_entropy_with_logits(z + offset, target),
+        (target,),
+    )
+
+
 def _pseudo_labels(data: Data) -> Pair:
     return Pair(
         lambda z: robustops.pseudo_labels(data.target, z),
@@ -185,4 +237,9 @@ METHODS: dict[str, Callable[[Data], Pair]] = {
     "debiased_binary_cross_entropy": _debiased_binary,
     "GGDLoss": _ggd,
     "pseudo_labels": _pseudo_labels,
+    "GroupDROLoss sigmoid": partial(_element_dro, "sigmoid"),
+    "GroupDROLoss squared": partial(_element_dro, "squared"),
+    "ImportanceWeightedLoss sigmoid": partial(_element_importance, "sigmoid"),
+    "ImportanceWeightedLoss squared": partial(_element_importance, "squared"),
+    "LogitAdjustedLoss sigmoid": _sigmoid_adjusted,
 }

@@ -26,6 +26,10 @@ class Problem(NamedTuple):
     def has(self, feature: str) -> bool:
         return feature in self.variant.split(", ")
 
+    def is_by_element(self) -> bool:
+        """Whether it has no use for class ids."""
+        return self.method.endswith(("group_reduce", "sigmoid", "squared"))
+
     def __str__(self) -> str:
         size = "x".join(map(str, self.shape)) + (f" ({self.groups})" if self.groups else "")
         dtype = "" if self.dtype == "float32" else self.dtype
