@@ -74,7 +74,8 @@ class Cell:
         ours, eager, compiled = self.ours(), self.step(plain), self.step(plain, is_compiled=True)
         result: Contenders = [
             ("robustops", "ours", ours),
-            ("eager", "peer", eager),
+            # Inside a compiled function, eager PyTorch is not to be had.
+            ("eager", "context" if self.problem.has("compiled") else "peer", eager),
             ("compiled", "peer", compiled),
         ]
         if self.data.leaf.is_cuda:
@@ -88,11 +89,7 @@ class Cell:
 
     def _liger(self) -> Contenders:
         target = self.data.target
-        if (
-            target.ndim > 1
-            or self.problem.is_by_element()
-            or not find_spec("liger_kernel")
-        ):
+        if target.ndim > 1 or self.problem.is_by_element() or not find_spec("liger_kernel"):
             return []
         from liger_kernel.transformers.functional import liger_cross_entropy
 

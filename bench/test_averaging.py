@@ -67,6 +67,18 @@ def flat_copy(model: nn.Module) -> Step:
     return functools.partial(target.copy_, source)
 
 
+def float32_lerp(model: nn.Module) -> Step:
+    values = list(model.state_dict().values())
+    values = [value for value in values if value.is_floating_point()]
+    averages = [value.float() for value in values]
+
+    def step() -> None:
+        for average, value in zip(averages, values, strict=True):
+            average.lerp_(value.float(), 1 - DECAY)
+
+    return step
+
+
 CONTENDERS: dict[str, tuple[Role, Callable[[nn.Module], Step]]] = {
     "WeightAverage": ("ours", ours),
     "SWAD": ("context", swad),
@@ -85,6 +97,10 @@ def test_update(compare: Compare, device: torch.device, dtype: str, name: str) -
     with device:
         model = MODELS[name]().to(getattr(torch, dtype))
     contenders = [(label, role, build(model)) for label, (role, build) in CONTENDERS.items()]
+    if dtype == "bfloat16":
+        # An average in bfloat16 drops most steps, so the peer is one that keeps float32.
+        contenders[2:] = [(label, "context", step) for label, _, step in contenders[2:]]
+        contenders.append(("float32 average, lerp_", "peer", float32_lerp(model)))
     if device.type == "cuda":
         contenders.append(("copy of as many bytes", "floor", flat_copy(model)))
     else:
@@ -107,13 +123,10 @@ def test_function(compare: Compare, device: torch.device, name: str, interface: 
         torch._foreach_lerp_(averages, values, 1 - DECAY)
 
     torch.compiler.reset()
+    wrap = functools.partial(torch.compile, fullgraph=True, disable=interface == "eager")
     contenders: Contenders = [
-        (
-            "average_",
-            "ours",
-            fused if interface == "eager" else torch.compile(fused, fullgraph=True),
-        ),
-        ("foreach lerp", "peer", foreach),
+        ("average_", "ours", wrap(fused)),
+        ("foreach lerp", "peer", wrap(foreach)),
         ("flat lerp_", "floor", lambda: flat[0].lerp_(flat[1], 1 - DECAY)),
     ]
     compare("The averaging function", f"{name}, {interface}", contenders)

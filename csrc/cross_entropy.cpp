@@ -80,7 +80,7 @@ void forward(Object batch, Object head, int kind, Object result, Object coeffici
   const Matrix early = TensorView(gradient, "gradient", Origin::Fresh).matrix(rows.shape);
   if (early) early.advise_huge_pages(early.extent);
   with_kernel(rows, bool(early), [&](auto zero, auto make_kernel, int64_t chunk_rows) {
-    pass.run<decltype(zero)>(make_kernel, chunk_rows, early, upstream);
+    pass.run<decltype(zero)>(make_kernel, chunk_rows, early, upstream, bool(rows.scores));
   });
 }
 

@@ -234,7 +234,7 @@ void forward(Object fields, Object head, int kind, Object result, Object coeffic
   const Array early = TensorView(gradient, "gradient", Origin::Fresh).dense(batch.rows);
   if (early) early.advise_huge_pages(batch.rows);
   with_kernel(batch, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
-    pass.run<decltype(zero)>(make_kernel, chunk_rows, early, upstream);
+    pass.run<decltype(zero)>(make_kernel, chunk_rows, early, upstream, !batch.mask && !batch.is_sigmoid);
   });
 }
 

@@ -97,7 +97,7 @@ class TotalHead : public Head {
         is_mean_(field(head, 0).cast<bool>()),
         weights_(per_group<true>(head, 1, "group_weights", groups)) {}
 
-  Needs needs() const override { return is_mean_ ? Needs::Counts : Needs::Nothing; }
+  Needs needs() const override { return is_mean_ ? Needs::CountOfAll : Needs::Nothing; }
 
   void foresee(double* totals, double* coefficient) override {
     const double divisor = divisor_of(Batch(totals, groups_));

@@ -15,7 +15,7 @@ enum class HeadKind { Rows, Totals, Groups, Total, Share, Dro, Cvar };
 class Head {
  public:
   // What the coefficients depend on.
-  enum class Needs { Nothing, Counts, Sums };
+  enum class Needs { Nothing, CountOfAll, Counts, Sums };
 
   virtual ~Head() = default;
   virtual Needs needs() const = 0;

@@ -69,7 +69,8 @@ class ForwardPass {
 
   // If `gradient` is given, it takes the gradient for this value of the loss's own, `upstream`.
   template <class T, class MakeKernel, class Gradient>
-  void run(MakeKernel make_kernel, int64_t chunk_rows, const Gradient& gradient, double upstream) {
+  void run(MakeKernel make_kernel, int64_t chunk_rows, const Gradient& gradient, double upstream,
+           bool counts_every_row) {
     const Saved<T> saved(saved_, rows_);
     const auto compute = [&](auto& kernel, int64_t, int, T* losses) {
       kernel.compute_losses(losses, saved);
@@ -84,7 +85,14 @@ class ForwardPass {
     const bool is_one_read = gradient && head_ && head_->needs() != Head::Needs::Sums;
     std::optional<RowGradients<T>> of_losses;
     if (is_one_read) {
-      if (head_->needs() == Head::Needs::Counts) count_rows<T>(make_kernel, chunk_rows, totals.get());
+      if (head_->needs() == Head::Needs::Counts) {
+        count_rows<T>(make_kernel, grouping_, chunk_rows, totals.get());
+      } else if (head_->needs() == Head::Needs::CountOfAll) {
+        // The first group's count stands for that of all.
+        double all[2] = {0, double(rows_)};
+        if (!counts_every_row) count_rows<T>(make_kernel, Grouping{{}, 1, 1}, chunk_rows, all);
+        totals[groups_] = all[1];
+      }
       head_->foresee(totals.get(), coefficient_);
       of_losses.emplace(repeated, coefficient_, grouping_);
     }
@@ -117,9 +125,9 @@ class ForwardPass {
 
   // read(kernel, first row, rows, losses) fills a tile's losses.
   template <class T, class MakeKernel, class Read>
-  void sum_tiles(MakeKernel make_kernel, int64_t chunk_rows, double* totals, Read read) const {
-    if (has_short_chunks(chunk_rows)) chunk_rows = rows_per_table(rows_, groups_);
-    sum_by_group<T>(rows_, grouping_, chunk_rows, threads_, totals, [&] {
+  void sum_tiles(MakeKernel make_kernel, const Grouping& grouping, int64_t chunk_rows, double* totals, Read read) const {
+    if (grouping.groups > 1 && has_short_chunks(chunk_rows)) chunk_rows = rows_per_table(rows_, groups_);
+    sum_by_group<T>(rows_, grouping, chunk_rows, threads_, totals, [&] {
       return [&, kernel = make_kernel()](int64_t first, int count, GroupedRows<T>& tile) mutable {
         kernel.begin_tile(first, count);
         tile.marks = kernel.marks();
@@ -130,9 +138,9 @@ class ForwardPass {
   }
 
   template <class T, class MakeKernel>
-  void count_rows(MakeKernel make_kernel, int64_t chunk_rows, double* totals) const {
+  void count_rows(MakeKernel make_kernel, const Grouping& grouping, int64_t chunk_rows, double* totals) const {
     const pybind11::gil_scoped_release without_gil;
-    sum_tiles<T>(make_kernel, chunk_rows, totals,
+    sum_tiles<T>(make_kernel, grouping, chunk_rows, totals,
                  [](auto&, int64_t, int count, T* losses) { std::fill_n(losses, count, T(0)); });
   }
 
@@ -144,7 +152,7 @@ class ForwardPass {
       all_losses.reset(new T[rows_]);
       write_losses(make_kernel, chunk_rows, compute, all_losses.get());
     }
-    sum_tiles<T>(make_kernel, chunk_rows, totals, [&](auto& kernel, int64_t first, int count, T* losses) {
+    sum_tiles<T>(make_kernel, grouping_, chunk_rows, totals, [&](auto& kernel, int64_t first, int count, T* losses) {
       all_losses ? read_run(&all_losses[first], 1, count, losses) : compute(kernel, first, count, losses);
     });
   }

@@ -226,6 +226,9 @@ class Plan(Protocol):
         to the back end. So is the early gradient, which is None unless `keep` allows it.
         """
 
+    def claim(self, early: Any, upstream: float) -> Tensor | None:
+        """The early gradient, if the host knows it to be the one for this upstream gradient."""
+
     def backward(
         self,
         batch: Any,

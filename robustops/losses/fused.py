@@ -133,7 +133,9 @@ class FusedCriterion(Criterion):
                 weight is not None and self._counts_weights(),
                 on_host,
             )
-        else:
+            return self._reduce(batch, reduction, split, overwrite_logits)
+        given = pos_weight, logit_offset, target_margin, ignore_index, prior
+        if label_smoothing or as_chain(bias_logits) or any([x is not None for x in given]):  # noqa: C419
             self._refuse_unused(
                 pos_weight=pos_weight,
                 label_smoothing=label_smoothing or None,
@@ -143,12 +145,21 @@ class FusedCriterion(Criterion):
                 bias_logits=as_chain(bias_logits) or None,
                 prior=prior,
             )
-            ignored = self._reading()[1] if ignore_index is None else ignore_index
-            batch = Elements(input, group, mask, target, None, None, None, self.num_groups)
-            batch = self._with_loss(batch, ignored, pos_weight, logit_offset, split)
-            if weight is not None or sample_weight is not None:
-                batch = _weighted(batch, weight, sample_weight)
-        return self._reduce(batch, reduction, split, overwrite_logits and self.loss == "softmax")
+        if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
+            check_tensor(input, "input")
+            check_tensor(target, "target")
+        labels = input, group, mask, target
+        if self._function is not None:
+            batch = self._by_function(*labels, ignore_index, split)
+        elif self.loss == "sigmoid":
+            batch = self._by_sigmoid(*labels, ignore_index, pos_weight, logit_offset)
+        else:
+            batch = Elements(
+                input, group, mask, like_input(target, input), None, None, None, self.num_groups
+            )
+        if weight is not None or sample_weight is not None:
+            batch = _weighted(batch, weight, sample_weight)
+        return self._reduce(batch, reduction, split, False)
 
     def _reduce(
         self, batch: Operands, reduction: str | None, split: SplitStep | None, overwrite: bool
@@ -173,18 +184,17 @@ class FusedCriterion(Criterion):
             return self.loss, row_functions.ignore_index_of(self.loss, -100)
         return self.loss, self.ignore_index
 
-    def _with_loss(
-        self, batch: Any, ignore_index: int, pos_weight: Any, offset: Any, split: SplitStep | None
+    def _by_sigmoid(
+        self,
+        input: Tensor,
+        group: Tensor | None,
+        mask: Tensor | None,
+        target: Tensor,
+        ignore_index: int | None,
+        pos_weight: Any,
+        offset: Any,
     ) -> Elements:
-        input, target = batch.input, batch.target
-        if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
-            check_tensor(input, "input")
-            check_tensor(target, "target")
-        if callable(self.loss):
-            return self._apply_function(batch, ignore_index, split)
-        target, shape = like_input(target, input), input.shape
-        if self.loss == "squared":
-            return Elements(*batch[:3], target, *batch[4:])
+        shape, ignored = input.shape, self.ignore_index if ignore_index is None else ignore_index
         pos_weight = self.pos_weight if pos_weight is None else pos_weight
         weights, weight_repeat = None, 1
         if pos_weight is not None:
@@ -196,29 +206,36 @@ class FusedCriterion(Criterion):
             offsets = offset if offsets is None else offsets + offset
         if offsets is not None:
             offsets, offset_repeat = as_cycle(along(offsets, 1, shape), shape, "logit_offset")
-        settings = batch.num_groups, True, ignore_index, 1, weight_repeat, offset_repeat
-        return Elements(*batch[:3], target, None, weights, offsets, *settings)
+        settings = self.num_groups, True, ignored, 1, weight_repeat, offset_repeat
+        target = like_input(target, input)
+        return Elements(input, group, mask, target, None, weights, offsets, *settings)
 
-    def _apply_function(self, batch: Any, ignore_index: int, split: SplitStep | None) -> Elements:
-        input, target, mask = batch.input, batch.target, batch.mask
+    def _by_function(
+        self,
+        input: Tensor,
+        group: Tensor | None,
+        mask: Tensor | None,
+        target: Tensor,
+        ignore_index: int | None,
+        split: SplitStep | None,
+    ) -> Elements:
         assert self._function is not None
-        function, task = self._function
+        (function, task), fitted = self._function, target
         if task is not None and shapes_match(input.shape, target.shape):
             if task == "classes":
                 refuse_one_class(input, target, _ONE_OUTPUT_REMEDY)
             else:  # Torch's losses want one shape and type.
                 input = input.to(compute_type(input.dtype))
-                target = like_input(target, input).to(input.dtype)
-        losses = check_floats(row_functions.apply(function, input, target), "the loss's result")
-        target = batch.target
-        if not shapes_match(losses.shape, target.shape):
-            if split is None or split.declared.is_shaped_by_masks:
-                return batch._replace(input=losses, target=None)
+                fitted = like_input(target, input).to(input.dtype)
+        losses = check_floats(row_functions.apply(function, input, fitted), "the loss's result")
+        is_by_target = split is not None and not split.declared.is_shaped_by_masks
+        if is_by_target and not shapes_match(losses.shape, target.shape):
             losses = _spread_over(losses, target.shape)
-        if not target.is_floating_point():
-            counted = like_input(target, losses).long() != ignore_index
+        if not target.is_floating_point() and shapes_match(losses.shape, target.shape):
+            ignored = self._reading()[1] if ignore_index is None else ignore_index
+            counted = like_input(target, losses).long() != ignored
             mask = counted if mask is None else counted & expanded(mask != 0, losses.shape)
-        return batch._replace(input=losses, target=None, mask=mask)
+        return Elements(losses, group, mask, num_groups=self.num_groups)
 
     def _keep_factors(self, factors: Any) -> Tensor | None:
         """As `_keep_vector`, for what may have any shape that broadcasts."""

@@ -10,7 +10,7 @@ from robustops.kernels.dtypes import FLOAT_TYPES
 from robustops.kernels.reference.average import Weight
 from robustops.ops.average_plan import NO_DITHER, Fingerprint, Plan, check_memory, check_pairs
 from robustops.ops.checks import check_tensor
-from robustops.ops.route import Route, register, route
+from robustops.ops.route import Route, are_plain, is_watched, register, route
 from robustops.ops.shards import local_shard, sharding
 
 # A training loop passes the same few lists at every step.
@@ -36,7 +36,12 @@ def average_(averages: Iterable[Tensor], values: Iterable[Tensor], weight: float
         >>> averages
         [tensor([0.2500, 0.2500])]
     """
-    averages, values = _as_list("averages", averages), _as_list("values", values)
+    averages, values = _as_list(averages), _as_list(values)
+    # Tensors that lie as checked ones did need no look at each of them.
+    if type(weight) is float and not is_watched() and (plan := _known_plan(averages, values)):
+        return _launch(plan, averages, values, _checked_weight(weight, averages))
+    _check_tensors("averages", averages)
+    _check_tensors("values", values)
     if route([*averages, *values, weight if isinstance(weight, Tensor) else None]) is Route.DIRECT:
         _run(averages, values, weight)
         return
@@ -51,14 +56,14 @@ def average_(averages: Iterable[Tensor], values: Iterable[Tensor], weight: float
         _OP(list(map(local_shard, averages)), list(map(local_shard, values)), weight)
 
 
-def _as_list(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(tensors, Tensor):
-        return [tensors]
-    tensors = list(tensors)
+def _as_list(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _check_tensors(name: str, tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must hold tensors, got a {type(tensor).__name__}")
-    return tensors
 
 
 def _check_lengths(averages: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -88,20 +93,27 @@ def _checked_weight(weight: Weight, averages: Sequence[Tensor]) -> Weight:
     return float(weight)
 
 
-def _plan(averages: Sequence[Tensor], values: Sequence[Tensor]) -> Plan:
+def _known_plan(averages: Sequence[Tensor], values: Sequence[Tensor]) -> Plan | None:
     tensors = [*averages, *values]
-    for fingerprint, plan in list(_recent_plans):
+    for fingerprint, plan in list(_recent_plans) if len(averages) == len(values) else ():
         if fingerprint.matches(tensors) and plan.is_on_current_backend():
             return plan
-    plan = Plan(averages, values)
-    _recent_plans.appendleft((Fingerprint(tensors), plan))
-    return plan
+    return None
 
 
 def _run(averages: Sequence[Tensor], values: Sequence[Tensor], weight: Weight) -> None:
     _check_lengths(averages, values)
     weight = _checked_weight(weight, averages)
-    plan = _plan(averages, values)
+    if (plan := _known_plan(averages, values)) is None:
+        plan, tensors = Plan(averages, values), [*averages, *values]
+        if are_plain(tensors):
+            _recent_plans.appendleft((Fingerprint(tensors), plan))
+    _launch(plan, averages, values, weight)
+
+
+def _launch(
+    plan: Plan, averages: Sequence[Tensor], values: Sequence[Tensor], weight: Weight
+) -> None:
     torch.autograd.graph.increment_version(averages)
     plan.run(averages, values, weight, NO_DITHER)
 

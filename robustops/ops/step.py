@@ -19,6 +19,7 @@ from robustops.ops.plans import known_plan, planned
 from robustops.ops.route import Route, is_watched, route
 from robustops.ops.rows import check_rows
 from robustops.ops.shards import is_sharded
+from robustops.ops.small_steps import is_small_compiled_step, run_small_step
 
 # Adds the totals of all ranks, in place.
 type Exchange = Callable[[Tensor], object]
@@ -37,7 +38,10 @@ def run_step(
             return run_sharded(batch, head, exchange, _checked, _traced_output)
         batch = _checked(batch)
         tensors = batch.tensors()
-        if route(tensors, tensors[1:]) is not Route.DIRECT:
+        way = route(tensors, tensors[1:])
+        if way is Route.REGISTERED and exchange is None and is_small_compiled_step(batch, head):
+            return run_small_step(batch, head)
+        if way is not Route.DIRECT:
             return heads.finish(_traced_output(batch), head, batch.input.dtype, exchange)
         plan = planned(batch)
     heads.announce(head)
@@ -68,6 +72,11 @@ def _forward(
     dtype = compute_type(batch.input.dtype)
     loss, coefficient = kernels.load("steps", totals).apply_head(totals, head, dtype)
     return loss, saved, coefficient, None
+
+
+def _is_plain_backward(upstream: Tensor) -> bool:
+    is_plain = type(upstream) is Tensor and torch._C._has_storage(upstream)
+    return is_plain and not (torch.is_grad_enabled() or is_watched())
 
 
 class _Step(torch.autograd.Function):
@@ -103,6 +112,10 @@ class _Step(torch.autograd.Function):
                 return None, None
         # Handed over, so that autograd can keep it as the input's gradient without a copy.
         early, ctx.early = ctx.early, None
+        if early is not None and upstream.is_cpu and _is_plain_backward(upstream):
+            gradient = plan.claim(early, upstream.item())
+            if gradient is not None:
+                return gradient, None
         batch = kind.assemble(tensors[1:], settings)
         return input_gradient(
             batch, tensors[0], upstream, coefficient, plan, early, overwrite

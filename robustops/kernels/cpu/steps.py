@@ -47,7 +47,7 @@ class _Plan:
         self._forward = module.rows_forward if is_rows else module.elements_forward
         self._backward = module.rows_backward if is_rows else module.elements_backward
         self._dtype, self._groups = compute_type(input.dtype), batch.num_groups
-        self._row_shape = batch.row_shape()
+        self._row_shape, self._is_rows = batch.row_shape(), is_rows
         self._is_tiny = input.numel() <= _MOST_REMEASURED
         self._statistics = 0 if self._is_tiny else batch.statistics()
         classes = input.shape[1] if is_rows else 0
@@ -69,7 +69,7 @@ class _Plan:
             result = new((), dtype=self._dtype)
             is_share = type(head) is Share
             coefficient = head.coefficient if is_share else new(self._groups, dtype=torch.float64)
-            if keep is Keep.GRADIENT and (self._is_tiny or _knows_weights_ahead(head)):
+            if keep is Keep.GRADIENT and (self._is_tiny or self._reads_once(head)):
                 statistics = statistics if self._has_long_rows else 0
                 upstream, self._guess.expected = self._guess.expected, None
                 gradient = None if upstream is None else torch.empty_like(batch.input)
@@ -82,6 +82,11 @@ class _Plan:
         )
         return result, saved, coefficient, early
 
+    def claim(self, early: Any, upstream: float) -> Tensor | None:
+        guess = self._guess
+        guess.expected, guess.last = upstream if upstream == guess.last else None, upstream
+        return early[0] if upstream == early[1] else None
+
     def backward(
         self,
         batch: Operands,
@@ -91,11 +96,6 @@ class _Plan:
         early: Any = None,
         spare: Tensor | None = None,
     ) -> Tensor:
-        if early is not None:
-            guess, value = self._guess, upstream.item()
-            guess.expected, guess.last = value if value == guess.last else None, value
-            if value == early[1]:
-                return early[0]
         gradient = spare if early is None else early[0]
         if gradient is None or gradient.shape != batch.input.shape:
             gradient = torch.empty_like(batch.input)
@@ -115,9 +115,11 @@ class _Plan:
         summary = new(groups, dtype=dtype), new(groups, dtype=torch.int64), new(groups, dtype=dtype)
         return summary, new(groups, dtype=torch.float64)
 
-
-def _knows_weights_ahead(head: Total | Share | Dro | Cvar) -> bool:
-    return not isinstance(head, Dro | Cvar) or head.lagged or not head.is_training
+    def _reads_once(self, head: Total | Share | Dro | Cvar) -> bool:
+        if not isinstance(head, Dro | Cvar):
+            return True
+        # Counting each group's rows first pays only where it spares a softmax.
+        return self._is_rows and (head.lagged or not head.is_training)
 
 
 def plan(batch: Operands) -> Plan:

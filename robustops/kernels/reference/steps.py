@@ -38,6 +38,9 @@ class _Plan:
         loss, coefficient = apply_head(output, head, dtype)
         return loss, None, coefficient, None
 
+    def claim(self, early: Any, upstream: float) -> None:
+        return None
+
     def backward(
         self,
         batch: Operands,

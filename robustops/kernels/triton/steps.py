@@ -112,6 +112,9 @@ class _Plan:
                 result, coefficient = apply_head(result, head, dtype)
         return result, saved, coefficient, (gradient, assumed) if is_early else None
 
+    def claim(self, early: Any, upstream: float) -> None:
+        """Only the device knows whether its early gradient holds."""
+
     def backward(
         self,
         batch: Operands,
