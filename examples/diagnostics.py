@@ -24,7 +24,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from robustops import SWAD, GroupDROLoss, diagnostics
-from robustops.training import Trainer, evaluate
+from robustops.evaluation import evaluate
+from robustops.training import Trainer
 
 Split = tuple[Tensor, Tensor]
 

@@ -8,6 +8,9 @@ from robustops.averaging import (
     freeze_batch_norm,
     update_batch_norm,
 )
+from robustops.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from robustops.data import BalancedSampler, Batch, Groups, make_groups
+from robustops.evaluation import Evaluation, GroupMetrics, evaluate
 from robustops.kernels import backend_name, use_backend
 from robustops.losses import (
     Criterion,
@@ -18,6 +21,7 @@ from robustops.losses import (
     LogitAdjustedLoss,
     PairwiseMarginLoss,
     TauSearch,
+    accumulate,
     adjust_logits,
     choose_tau,
     normalize_logits,
@@ -32,24 +36,8 @@ from robustops.ops.debias import (
     pseudo_labels,
 )
 from robustops.ops.group_reduce import GroupLoss, group_reduce
-from robustops.training import (
-    AdjustedModel,
-    BalancedSampler,
-    Batch,
-    CheckpointError,
-    Evaluation,
-    GroupMetrics,
-    Groups,
-    History,
-    ImportanceWeightedLoss,
-    Trainer,
-    accumulate,
-    evaluate,
-    load_checkpoint,
-    make_groups,
-    save_checkpoint,
-    sync_gradients,
-)
+from robustops.support.parallel import sync_gradients
+from robustops.training import AdjustedModel, History, ImportanceWeightedLoss, Trainer
 
 __version__ = "0.2.0"
 

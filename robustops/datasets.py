@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustops.ops.numbers import as_float_tensor
+from robustops.support.numbers import as_float_tensor
 
 __all__ = ["biased_mnist", "color_by_label", "long_tail_indices"]
 

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from robustops import kernels
+from tests.support.threads import two_threads as two_threads
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.register_profile(
@@ -18,7 +19,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and not HAS_GPU:
     # Read when a kernel is defined, so it is set before any is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
-    importlib.import_module("tests.triton_interpreter").patch_language_once()
+    importlib.import_module("tests.support.triton_interpreter").patch_language_once()
 
 
 @pytest.fixture(params=["reference", *kernels.supported_instruction_sets(), "triton"])

@@ -10,9 +10,14 @@ import robustops
 
 # From the bottom up. The parts of one layer do not import each other.
 LAYERS = (
+    {"support"},
     {"kernels"},
     {"ops"},
-    {"losses", "averaging"},
+    {"checkpoint"},
+    {"data"},
+    {"averaging"},
+    {"losses"},
+    {"evaluation"},
     {"training"},
     {"datasets"},
     {"diagnostics"},
@@ -59,7 +64,28 @@ def test_imports_point_down(trees):
     assert upward == []
 
 
-def test_no_module_needs_itself_to_load(trees):
-    graph = {module: set(imported_by(tree.body)) for module, tree in trees.items()}
+def test_only_ops_and_the_root_import_kernels(trees):
+    importers = {
+        part_of(module)
+        for module, tree in trees.items()
+        if "kernels" in map(part_of, imported_by(ast.walk(tree)))
+    }
+    assert importers == {"kernels", "ops", "robustops"}
+
+
+def test_no_test_imports_another():
+    imports = [
+        (path.name, name)
+        for path in Path(__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ImportFrom | ast.Import)
+        for name in ([node.module] if isinstance(node, ast.ImportFrom) else [node.names[0].name])
+        if name.startswith("tests") and not name.startswith("tests.support")
+    ]
+    assert imports == []
+
+
+def test_no_modules_import_each_other_in_a_circle(trees):
+    graph = {module: set(imported_by(ast.walk(tree))) for module, tree in trees.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("robustops.ops.rows") < order.index("robustops")

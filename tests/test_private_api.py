@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import robustops
 from robustops import GroupDROLoss, WeightAverage, cross_entropy
-from robustops.kernels.reference.ids import require
+from robustops.support.assertions import require
 
 TESTS = Path(__file__).parent
 # In spite of their underscores, these are the documented interface of a named tuple.

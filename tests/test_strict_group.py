@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from tests.processes import run_on_ranks
+from tests.support.processes import run_on_ranks
 
 # Each runs as the package's own code would, with a parameter `weight` and its shard `sharded`.
 ACCEPTED = [

@@ -15,11 +15,11 @@ from robustops.averaging.finite import check_finite
 from robustops.averaging.mean import Mean, combined, dither, laid_out_like
 from robustops.averaging.merging import preserved_merges, unmerged
 from robustops.averaging.model_tensors import ModelTensors
-from robustops.averaging.modules import check_is_module, merge_targets
 from robustops.averaging.reparametrization import carry_over, sharpen_masks
 from robustops.averaging.state import FORMAT_VERSION, check_header, load_means, save_means
-from robustops.averaging.writing import Backup, write
-from robustops.ops.shards import local_shard
+from robustops.support.modules import check_is_module, merge_targets
+from robustops.support.shards import local_shard
+from robustops.support.writing import Backup, write
 
 
 class Averager(ABC):

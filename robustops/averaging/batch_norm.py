@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from robustops.averaging.modules import (
+from robustops.support.dtypes import total_type
+from robustops.support.modules import (
     check_is_module,
     modes_of,
     preserved_modes,
     set_modes,
     without_parallel_wrapper,
 )
-from robustops.averaging.ranks import is_distributed, summed
-from robustops.kernels.dtypes import total_type
+from robustops.support.ranks import is_distributed, summed
 
 
 def freeze_batch_norm(model: nn.Module, frozen: bool = True) -> None:

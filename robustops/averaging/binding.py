@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from robustops.averaging.matching import Names
 from robustops.averaging.mean import Mean
 from robustops.averaging.model_tensors import ModelTensors, Reader
-from robustops.averaging.modules import merge_targets
 from robustops.ops.average_plan import NO_DITHER, Fingerprint, Plan
-from robustops.ops.shards import is_sharded, local_shard
+from robustops.support.modules import merge_targets
+from robustops.support.shards import is_sharded, local_shard
 
 
 class Binding:

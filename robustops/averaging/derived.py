@@ -13,8 +13,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from robustops.averaging.writing import write
-from robustops.ops.shards import is_sharded
+from robustops.support.shards import is_sharded
+from robustops.support.writing import write
 
 # They start from the last update's vectors. torch takes 15 from random ones.
 _POWER_ITERATIONS = 50

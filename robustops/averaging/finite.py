@@ -9,8 +9,8 @@ from torch import Tensor
 
 from robustops.averaging.mean import Mean
 from robustops.averaging.model_tensors import ModelTensors, listed
-from robustops.averaging.ranks import summed
-from robustops.ops.shards import is_sharded, local_shard
+from robustops.support.ranks import summed
+from robustops.support.shards import is_sharded, local_shard
 
 
 @torch.no_grad()

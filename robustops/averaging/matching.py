@@ -7,7 +7,7 @@ from torch import Tensor
 
 from robustops.averaging.model_tensors import ModelTensors, listed
 from robustops.ops.average_plan import AVERAGED_TYPES, check_memory
-from robustops.ops.shards import local_shard, sharding
+from robustops.support.shards import local_shard, sharding
 
 # For each parameter and persistent buffer: the name under which its average is stored, which
 # tied tensors share, or None if it is not averaged.

@@ -7,8 +7,8 @@ from typing import Any, override
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from robustops.averaging.modules import acts_on_mode, merge_targets, modes_of, set_modes
-from robustops.averaging.writing import Bits
+from robustops.support.modules import acts_on_mode, merge_targets, modes_of, set_modes
+from robustops.support.writing import Bits
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robustops.averaging.modules import PARALLEL_WRAPPERS, check_is_module, fsdp_modules
 from robustops.ops.average_plan import AVERAGED_TYPES
+from robustops.support.modules import PARALLEL_WRAPPERS, check_is_module, fsdp_modules
 
 # Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 _WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

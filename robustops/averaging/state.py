@@ -10,7 +10,7 @@ from robustops.averaging import matching
 from robustops.averaging.mean import Mean, laid_out_like
 from robustops.averaging.model_tensors import ModelTensors
 from robustops.ops.average_plan import check_memory
-from robustops.ops.shards import is_sharded, local_shard, sharded_like
+from robustops.support.shards import is_sharded, local_shard, sharded_like
 
 FORMAT_VERSION = 2
 _HOST = torch.device("cpu")

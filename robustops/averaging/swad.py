@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from robustops.averaging.averager import Averager
 from robustops.averaging.mean import Mean, laid_out_like
 from robustops.averaging.model_tensors import ModelTensors
-from robustops.averaging.ranks import is_distributed, summed
 from robustops.averaging.valley import Valley
-from robustops.ops.process_groups import ProcessGroupAttribute
+from robustops.support.process_groups import ProcessGroupAttribute
+from robustops.support.ranks import is_distributed, summed
 
 
 class Window(NamedTuple):

@@ -13,7 +13,7 @@ from robustops.diagnostics.display import axes, progress_bar, table, train_and_t
 from robustops.diagnostics.runs import Train, fit_copy
 from robustops.diagnostics.scores import Score, choose_error, measure
 from robustops.diagnostics.seeds import seeded
-from robustops.training.scoring import RowLoss
+from robustops.evaluation.scoring import RowLoss
 
 
 @dataclass(frozen=True, repr=False)

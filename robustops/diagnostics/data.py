@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from robustops.training.columns import as_array, columns_of, is_arrow
+from robustops.data.columns import as_array, columns_of, is_arrow
 
 type Data = Dataset[Any] | DataLoader[Any] | tuple[Any, ...]
 """A dataset of `(input, target[, group])` items, a tuple of such columns, or a loader."""

@@ -11,7 +11,7 @@ from robustops.diagnostics.display import axes, progress_bar, table
 from robustops.diagnostics.runs import Train, borrowed, fit, fit_copy
 from robustops.diagnostics.scores import Score, choose_score, measure
 from robustops.diagnostics.subspace import Projection, RandomSubspace, trainable_size
-from robustops.training.scoring import RowLoss
+from robustops.evaluation.scoring import RowLoss
 
 
 @dataclass(frozen=True, repr=False)

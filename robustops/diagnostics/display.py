@@ -6,7 +6,7 @@ from typing import Any
 from tqdm.auto import tqdm
 lazy from matplotlib.axes import Axes
 
-from robustops.training.tables import aligned
+from robustops.support.tables import aligned
 
 
 def progress_bar(name: str, show: bool, items: Iterable[Any] | None = None) -> "tqdm[Any]":  # noqa: UP037

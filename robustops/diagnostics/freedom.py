@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 lazy from matplotlib.axes import Axes
 
+from robustops.data.batches import predict
 from robustops.diagnostics.data import Data, as_dataset, batches, targets_of, with_targets
 from robustops.diagnostics.display import axes, progress_bar
 from robustops.diagnostics.estimates import mean_and_error
@@ -18,8 +19,7 @@ from robustops.diagnostics.runs import Train, borrowed, fit_copy
 from robustops.diagnostics.seeds import make_generator, seeded
 from robustops.diagnostics.subspace import trainable_size
 from robustops.losses.row_functions import is_elementwise
-from robustops.training.batches import predict
-from robustops.training.parallel import device_of
+from robustops.support.parallel import device_of
 
 type Activation = Literal["identity", "softmax", "sigmoid"]
 

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 lazy from matplotlib.axes import Axes
 
+from robustops.data.batches import Unpack
+from robustops.data.groups import Names
 from robustops.diagnostics.data import Data, batches
 from robustops.diagnostics.display import axes, paired_bars, table
 from robustops.diagnostics.runs import borrowed
-from robustops.training import Evaluation, evaluate
-from robustops.training.batches import Unpack
-from robustops.training.groups import Names
-from robustops.training.scoring import RowLoss
+from robustops.evaluation import Evaluation, evaluate
+from robustops.evaluation.scoring import RowLoss
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from robustops.diagnostics.display import axes, paired_bars, progress_bar, table
 from robustops.diagnostics.runs import Train, borrowed, fit_copy
 from robustops.diagnostics.scores import Score, choose_score, measure
 from robustops.diagnostics.weights import assign, redrawn
-from robustops.training.scoring import RowLoss
+from robustops.evaluation.scoring import RowLoss
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,7 +16,7 @@ from robustops.diagnostics.display import axes, progress_bar, table
 from robustops.diagnostics.runs import Train, borrowed, fit, start_training
 from robustops.diagnostics.scores import Score, choose_score, measure
 from robustops.diagnostics.weights import assign, flatten, redrawn, slots, unflatten
-from robustops.training.scoring import RowLoss
+from robustops.evaluation.scoring import RowLoss
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,7 +12,7 @@ from robustops.diagnostics.display import axes, progress_bar, table, train_and_t
 from robustops.diagnostics.runs import Train, borrowed, fit_copy
 from robustops.diagnostics.scores import Score, choose_score, measure
 from robustops.diagnostics.seeds import make_generator
-from robustops.training.scoring import RowLoss
+from robustops.evaluation.scoring import RowLoss
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 lazy from matplotlib.axes import Axes
 
-from robustops.averaging.modules import modes_of, preserved_modes, set_modes
 from robustops.diagnostics.display import axes, plain, progress_bar, table
 from robustops.diagnostics.runs import back_up, movable
 from robustops.diagnostics.weights import LossFunction, assign, flatten, length, loss_at
+from robustops.support.modules import modes_of, preserved_modes, set_modes
 
 type Checkpoint = nn.Module | Mapping[str, Tensor]
 

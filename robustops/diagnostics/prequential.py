@@ -11,13 +11,13 @@ import torch
 from torch import nn
 lazy from matplotlib.axes import Axes
 
+from robustops.data.batches import Unpack
 from robustops.diagnostics.data import Data, as_dataset, batches, select
 from robustops.diagnostics.display import axes, progress_bar, table
 from robustops.diagnostics.runs import Train, borrowed, fit_copy
 from robustops.diagnostics.seeds import make_generator
-from robustops.training import evaluate
-from robustops.training.batches import Unpack
-from robustops.training.scoring import RowLoss
+from robustops.evaluation import evaluate
+from robustops.evaluation.scoring import RowLoss
 
 _FIRST_BLOCK = 64
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from robustops.averaging.model_tensors import ModelTensors
-from robustops.averaging.modules import preserved_modes
-from robustops.averaging.writing import Backup, holds
 from robustops.diagnostics.seeds import seeded
+from robustops.support.modules import preserved_modes
+from robustops.support.writing import Backup, holds
 
 type Train = Callable[[Any, Any], object]
 """`train(model, data)` builds its own optimiser and trains `model` in place."""

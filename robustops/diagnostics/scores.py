@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from robustops.averaging.modules import preserved_modes
 from robustops.diagnostics.data import Data, batches
 from robustops.diagnostics.seeds import seeded
-from robustops.training import Evaluation, evaluate
-from robustops.training.scoring import RowLoss
+from robustops.evaluation import Evaluation, evaluate
+from robustops.evaluation.scoring import RowLoss
+from robustops.support.modules import preserved_modes
 
 type Score = Callable[[Any, Any], float]
 """`score(model, data)` returns one number."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from robustops.training.randomness import RandomState
+from robustops.support.randomness import RandomState
 
 
 def _derive_seed(seed: int, purpose: str) -> int:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from robustops.averaging.modules import acts_on_mode, modes_of, set_modes
 from robustops.diagnostics.fastfood import Fastfood
 from robustops.diagnostics.seeds import make_generator
 from robustops.diagnostics.weights import assign, slots, unflatten
+from robustops.support.modules import acts_on_mode, modes_of, set_modes
 
 type Projection = Literal["fastfood", "dense"]
 

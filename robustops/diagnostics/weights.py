@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustops.averaging.writing import write
 from robustops.diagnostics.seeds import seeded
+from robustops.support.writing import write
 
 type LossFunction = Callable[[Any], Tensor | float]
 

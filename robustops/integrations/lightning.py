@@ -13,10 +13,10 @@ from lightning.pytorch.utilities import CombinedLoader, rank_zero_info
 from torch import Tensor, nn
 
 from robustops.averaging import SWAD, update_batch_norm
+from robustops.checkpoint.parts import CheckpointError
 from robustops.integrations.monitors import Mode, as_loss, mode_of
 from robustops.integrations.trials import undisturbed
-from robustops.ops.process_groups import ProcessGroupAttribute
-from robustops.training.checkpoint import CheckpointError
+from robustops.support.process_groups import ProcessGroupAttribute
 
 __all__ = ["SWADCallback"]
 

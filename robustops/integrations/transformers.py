@@ -12,6 +12,12 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
+from robustops.checkpoint.file import claimed
+from robustops.data.groups import Groups, Names
+from robustops.data.sampling import BalancedSampler
+from robustops.evaluation.metrics import GroupMetrics
+from robustops.evaluation.results import Evaluation
+from robustops.evaluation.scoring import score_rows
 from robustops.integrations.transformers_batches import (
     EXAMPLE_KEY,
     GroupCollator,
@@ -31,13 +37,7 @@ from robustops.integrations.transformers_own_loss import LossProbe, OwnLoss
 from robustops.integrations.transformers_steps import SkipNonFiniteSteps
 from robustops.losses.group_dro import GroupCriterion
 from robustops.losses.row_functions import unreduced
-from robustops.training.checkpoint_file import claimed
-from robustops.training.groups import Groups, Names
-from robustops.training.metrics import GroupMetrics
-from robustops.training.results import Evaluation
-from robustops.training.sampling import BalancedSampler
-from robustops.training.scoring import score_rows
-from robustops.training.trees import map_leaves, snapshot
+from robustops.support.trees import map_leaves, snapshot
 
 __all__ = ["GroupDROTrainer"]
 

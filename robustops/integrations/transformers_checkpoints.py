@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from robustops.training.checkpoint import CheckpointError
+from robustops.checkpoint.parts import CheckpointError
 
 CRITERION_FILE = "criterion.safetensors"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from robustops.training.groups import Groups, Names, as_names
+from robustops.data.groups import Groups, Names, as_names
 
 
 class GroupNames:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from robustops.training.randomness import RandomState
+from robustops.support.randomness import RandomState
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The methods as drop-in criteria: their state and formulas, with no device code."""
 
+from robustops.losses.any_loss import accumulate
 from robustops.losses.criterion import Criterion
 from robustops.losses.cross_entropy import CrossEntropyLoss
 from robustops.losses.ggd import GGDLoss, self_ensemble_twin
@@ -16,6 +17,7 @@ __all__ = [
     "LogitAdjustedLoss",
     "PairwiseMarginLoss",
     "TauSearch",
+    "accumulate",
     "adjust_logits",
     "choose_tau",
     "normalize_logits",

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustops.kernels.dtypes import total_type
-from robustops.kernels.interface import Operands, Rows, Share
-from robustops.kernels.reference.ids import checked_ids, require
+from robustops.ops import Operands, Rows, Share
 from robustops.ops.checks import check_ids, check_tensor
 from robustops.ops.elements import expanded
 from robustops.ops.group_reduce import group_reduce
 from robustops.ops.rows import as_chain
+from robustops.support.assertions import checked_ids, require
+from robustops.support.dtypes import total_type
 
 type Labels = Tensor | Sequence[Tensor]
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from robustops.losses.accumulation import Labels, SplitStep, count_rows
 from robustops.losses.row_functions import Function
 from robustops.losses.state import StateModule
-from robustops.ops.process_groups import ProcessGroupAttribute
 from robustops.ops.rows import check_label_smoothing
+from robustops.support.process_groups import ProcessGroupAttribute
 
 type Loss = Literal["softmax", "sigmoid", "squared"] | Function
 

@@ -4,10 +4,10 @@ from typing import Any, override
 
 from torch import Tensor
 
-from robustops.kernels.interface import Operands, Rows
 from robustops.losses.accumulation import Labels, SplitStep
 from robustops.losses.criterion import Loss
 from robustops.losses.fused import FusedCriterion
+from robustops.ops import Operands, Rows
 from robustops.ops.cross_entropy import check_reduction, reduce_rows
 from robustops.ops.step import run_step
 

@@ -5,16 +5,16 @@ from typing import Any, override
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
-from robustops.kernels.interface import Elements, Operands, Rows
 from robustops.losses import row_functions
 from robustops.losses.accumulation import SplitStep
 from robustops.losses.criterion import Criterion, Loss
+from robustops.ops import Elements, Operands, Rows
 from robustops.ops.checks import check_floats, check_numbers, check_tensor
 from robustops.ops.debias import BiasLogits, is_sigmoid
 from robustops.ops.elements import along, as_cycle, by_row, expanded, like_input, shapes_match
-from robustops.ops.numbers import as_float_tensor
 from robustops.ops.rows import as_chain, check_class_vector, refuse_one_class, split_curriculum
+from robustops.support.dtypes import compute_type
+from robustops.support.numbers import as_float_tensor
 
 _ONE_OUTPUT_REMEDY = 'pass loss="sigmoid" for one logit, or loss="squared" for a regression'
 

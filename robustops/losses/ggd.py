@@ -10,17 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from robustops.kernels.dtypes import total_type
-from robustops.kernels.interface import Rows
-from robustops.kernels.reference.ids import can_read
 from robustops.losses import optimizer_steps
 from robustops.losses.accumulation import Labels, SplitStep
 from robustops.losses.criterion import Criterion, Loss
 from robustops.losses.cross_entropy import reduce_in_step
+from robustops.ops import Rows
 from robustops.ops.cross_entropy import check_reduction
 from robustops.ops.debias import ONE_LOGIT_REMEDY, BiasLogits, as_scores, is_sigmoid, pseudo_labels
 from robustops.ops.heads import refuse_recomputation
 from robustops.ops.rows import as_chain, refuse_one_class, split_curriculum
+from robustops.support.assertions import can_read
+from robustops.support.dtypes import total_type
 
 
 class GGDLoss(Criterion):

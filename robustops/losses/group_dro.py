@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustops.kernels.interface import Cvar, Dro, Operands
 from robustops.kernels.reference.heads import (
     check_trained,
     compensated,
@@ -16,16 +15,17 @@ from robustops.kernels.reference.heads import (
     loss_unit,
     next_absence,
 )
-from robustops.kernels.reference.ids import require
 from robustops.losses.accumulation import Labels, SplitStep, check_seen
-from robustops.losses.counts import as_counts, as_vector
 from robustops.losses.criterion import Loss
 from robustops.losses.fused import FusedCriterion
 from robustops.losses.row_functions import task_of
+from robustops.ops import Cvar, Dro, Operands
 from robustops.ops.checks import check_num_groups
 from robustops.ops.group_reduce import given_losses
 from robustops.ops.heads import apply_head
 from robustops.ops.step import run_step
+from robustops.support.assertions import require
+from robustops.support.counts import as_counts, as_vector
 
 _ABSENT_RULES = ("compensated", "baseline", "zero")
 # Keeps a group that is merely noisy from taking all the weight.

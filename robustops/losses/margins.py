@@ -6,14 +6,14 @@ from typing import Any, Literal, Self, TypedDict, Unpack, override
 
 from torch import Tensor
 
-from robustops.kernels.interface import Operands, Rows
-from robustops.kernels.reference.ids import require
 from robustops.losses.accumulation import SplitStep
-from robustops.losses.counts import as_vector, class_prior, log_odds
 from robustops.losses.cross_entropy import ReducedLoss
+from robustops.ops import Operands, Rows
 from robustops.ops.checks import check_ids, check_numbers, check_per_row, check_tensor
-from robustops.ops.numbers import refuse_gradient
 from robustops.ops.rows import refuse_one_class
+from robustops.support.assertions import require
+from robustops.support.counts import as_vector, class_prior, log_odds
+from robustops.support.numbers import refuse_gradient
 
 
 class Options(TypedDict, total=False):

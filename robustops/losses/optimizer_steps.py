@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from robustops.kernels.reference.ids import can_read
+from robustops.support.assertions import can_read
 
 # Each has the tensors `step` and `_window`.
 _watched: weakref.WeakSet[Any] = weakref.WeakSet()

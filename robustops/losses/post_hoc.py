@@ -8,15 +8,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
-from robustops.kernels.interface import Rows
-from robustops.kernels.reference.ids import checked_ids, require
-from robustops.losses.counts import class_prior
 from robustops.losses.margins import check_classes, check_offset, prior_offset
+from robustops.ops import Rows
 from robustops.ops.checks import check_floats, check_tensor
 from robustops.ops.elements import along, like_input
 from robustops.ops.group_reduce import group_reduce
 from robustops.ops.rows import check_rows, refuse_one_class
+from robustops.support.assertions import checked_ids, require
+from robustops.support.counts import class_prior
+from robustops.support.dtypes import compute_type
 
 
 class TauSearch(NamedTuple):

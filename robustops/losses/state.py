@@ -5,8 +5,8 @@ from typing import Any, override
 import torch
 from torch import Tensor, nn
 
-from robustops.kernels.dtypes import total_type
-from robustops.losses.counts import as_vector
+from robustops.support.counts import as_vector
+from robustops.support.dtypes import total_type
 
 # The tensors that a user may still hold, and change in place.
 _USERS_OWN = ("weight", "pos_weight", "logit_offset", "target_margin", "row_weight")

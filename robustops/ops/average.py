@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import FLOAT_TYPES
 from robustops.kernels.reference.average import Weight
 from robustops.ops.average_plan import NO_DITHER, Fingerprint, Plan, check_memory, check_pairs
 from robustops.ops.checks import check_tensor
 from robustops.ops.route import Route, are_plain, is_watched, register, route
-from robustops.ops.shards import local_shard, sharding
+from robustops.support.dtypes import FLOAT_TYPES
+from robustops.support.shards import local_shard, sharding
 
 # A training loop passes the same few lists at every step.
 _recent_plans: deque[tuple[Fingerprint, Plan]] = deque(maxlen=8)

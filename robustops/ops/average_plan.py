@@ -9,9 +9,9 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
 from robustops import kernels
-from robustops.kernels.dtypes import FLOAT_TYPES
 from robustops.kernels.memory import check_stored, may_overlap_itself, varying_dimensions
 from robustops.kernels.reference.average import Launch, Span, Weight, average_positions
+from robustops.support.dtypes import FLOAT_TYPES
 
 AVERAGED_TYPES = (*FLOAT_TYPES, torch.complex64, torch.complex128)
 NO_DITHER = 1.0

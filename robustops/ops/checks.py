@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import FLOAT_TYPES, compute_type
-from robustops.ops.numbers import MAX_GROUPS, as_float_tensor, as_integer
+from robustops.support.dtypes import FLOAT_TYPES, compute_type
+from robustops.support.numbers import MAX_GROUPS, as_float_tensor, as_integer
 
 MAX_CLASSES = 2**30
 

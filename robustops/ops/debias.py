@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from robustops import kernels
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Rows
 from robustops.kernels.reference import steps as reference
-from robustops.kernels.reference.ids import require
 from robustops.ops.checks import check_floats, check_tensor
 from robustops.ops.cross_entropy import reduce_rows
 from robustops.ops.elements import shapes_match
 from robustops.ops.family import CROSS_ENTROPY, conform
-from robustops.ops.numbers import as_float_tensor, in_id_order
 from robustops.ops.route import Route, register, route
 from robustops.ops.rows import as_chain, check_rows, refuse_one_class, split_curriculum
+from robustops.support.assertions import require
+from robustops.support.dtypes import compute_type
+from robustops.support.numbers import as_float_tensor, in_id_order
 
 type BiasLogits = Tensor | Sequence[Tensor]
 

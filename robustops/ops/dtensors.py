@@ -7,7 +7,7 @@ from torch import Tensor
 
 from robustops.kernels.interface import Head, Operands, Output, Rows
 from robustops.ops import heads
-from robustops.ops.shards import is_sharded
+from robustops.support.shards import is_sharded
 
 _BY_ROW = ("input", "target", "group", "mask", "sample_weight", "bias_logits")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robustops.kernels.interface import Elements
 from robustops.ops import checks
-from robustops.ops.numbers import as_integer
+from robustops.support.numbers import as_integer
 
 _VECTORS = ("sample_weight", "pos_weight", "logit_offset")
 

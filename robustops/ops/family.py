@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type, total_type
 from robustops.kernels.interface import (
     Elements,
     Keep,
@@ -24,6 +23,7 @@ from robustops.ops.overwrite import spare_memory
 from robustops.ops.plans import known_plan, planned
 from robustops.ops.route import Route, register, route
 from robustops.ops.rows import check_rows, with_curriculum_tensor
+from robustops.support.dtypes import compute_type, total_type
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",

@@ -9,11 +9,11 @@ from torch.autograd.graph import increment_version
 from torch.utils.module_tracker import ModuleTracker
 
 from robustops import kernels
-from robustops.kernels.dtypes import compute_type, total_type
 from robustops.kernels.interface import Cvar, Dro, Head, Output, Share, Total
 from robustops.kernels.reference import heads as reference
 from robustops.ops.checks import check_exact, check_num_groups, check_tensor
 from robustops.ops.route import Route, register, route
+from robustops.support.dtypes import compute_type, total_type
 
 _TRACKER = ModuleTracker()
 

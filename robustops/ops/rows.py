@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Rows
-from robustops.kernels.reference.ids import can_read
 from robustops.ops import checks
-from robustops.ops.numbers import as_integer, in_id_order, refuse_gradient
+from robustops.support.assertions import can_read
+from robustops.support.dtypes import compute_type
+from robustops.support.numbers import as_integer, in_id_order, refuse_gradient
 
 
 def check_rows(rows: Rows) -> Rows:

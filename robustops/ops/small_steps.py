@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Cvar, Dro, Elements, Head, Keep, Operands, Rows, Total
 from robustops.ops import heads
 from robustops.ops.family import conform, family_of
 from robustops.ops.plans import known_plan, planned
 from robustops.ops.route import register
 from robustops.ops.rows import with_curriculum_tensor
+from robustops.support.dtypes import compute_type
 
 # Beyond this, scaling the gradient in a pass of its own costs more than the calls that it saves.
 _MOST_ELEMENTS = 2**17

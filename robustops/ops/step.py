@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from robustops import kernels
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Head, Keep, Operands, Output, Plan, Rows
 from robustops.kernels.reference import steps as reference
 from robustops.ops import heads
@@ -18,8 +17,9 @@ from robustops.ops.overwrite import can_overwrite, has_saving_hooks
 from robustops.ops.plans import known_plan, planned
 from robustops.ops.route import Route, is_watched, route
 from robustops.ops.rows import check_rows
-from robustops.ops.shards import is_sharded
 from robustops.ops.small_steps import is_small_compiled_step, run_small_step
+from robustops.support.dtypes import compute_type
+from robustops.support.shards import is_sharded
 
 # Adds the totals of all ranks, in place.
 type Exchange = Callable[[Tensor], object]

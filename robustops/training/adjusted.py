@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from robustops.data.batches import logits_of
 from robustops.losses import adjust_logits
 from robustops.losses.post_hoc import bound_to
-from robustops.training.batches import logits_of
 
 
 class AdjustedModel(nn.Module):

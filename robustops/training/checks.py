@@ -8,8 +8,8 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from robustops.averaging import SWAD
-from robustops.training import ranks
-from robustops.training.parallel import is_trainable
+from robustops.support import ranks
+from robustops.support.parallel import is_trainable
 
 if TYPE_CHECKING:
     from robustops.training.trainer import Trainer

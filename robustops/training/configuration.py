@@ -9,11 +9,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from robustops.averaging import SWAD
-from robustops.losses.criterion import Criterion
-from robustops.training import parallel, ranks
-from robustops.training.fingerprints import differences, fingerprint
-from robustops.training.loaders import length_of, sampler_of
-from robustops.training.settings import (
+from robustops.checkpoint.settings import (
     SCHEDULER_SETTINGS,
     Settings,
     described,
@@ -23,6 +19,10 @@ from robustops.training.settings import (
     options_of,
     undone_by_loading,
 )
+from robustops.data.fingerprints import differences, fingerprint
+from robustops.data.loaders import length_of, sampler_of
+from robustops.losses.criterion import Criterion
+from robustops.support import parallel, ranks
 
 if TYPE_CHECKING:
     from robustops.training.trainer import Trainer

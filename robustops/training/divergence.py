@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,60 +10,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from robustops.losses import Criterion
-from robustops.ops.shards import local_shard
-from robustops.training import ranks
+from robustops.support import ranks
+from robustops.support.shards import local_shard
+from robustops.support.statistics import Statistics, is_finite
 
 _MOST_IN_A_ROW, _MOST_AT_THE_END = 10, 3
 # Enough for a loss scale to fall from 2^16 to 2^-16.
 _MOST_OVERFLOWS_IN_A_ROW = 32
-# A larger buffer is a table or a mask, which is too dear to copy at each step.
-_LARGEST_STATISTIC = 1 << 16
 # A flag that left the device this many steps ago has long since arrived.
 _DELAY = 16
 _ADVICE = "look for NaN or infinity in the data, or lower the learning rate"
-
-
-class Statistics:
-    """What a forward pass may move: the modules' small buffers, and the state of criteria."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._slots = [
-            (module, name)
-            for module in nn.ModuleList(modules).modules()
-            for name in _statistic_names(module)
-        ]
-        # Some hold an infinity on purpose, as masks and the log of a zero weight do.
-        self._watched = [
-            (module, name)
-            for module, name in self._slots
-            if not isinstance(module, Criterion) and _is_finite(getattr(module, name))
-        ]
-        self._kept: list[tuple[list[tuple[nn.Module, str, Tensor]], Tensor]] = []
-
-    def watched(self) -> list[Tensor]:
-        tensors = (getattr(module, name) for module, name in self._watched)
-        return [tensor for tensor in tensors if tensor is not None]
-
-    def keep(self) -> None:
-        """Copy the present values, in one operation for each type."""
-        alike = defaultdict(list)
-        for module, name in self._slots:
-            if (tensor := getattr(module, name)) is not None:
-                alike[tensor.dtype, tensor.device].append((module, name, tensor))
-        self._kept = [
-            (slots, torch.cat([_flat(tensor) for *_, tensor in slots])) for slots in alike.values()
-        ]
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for slots, copies in self._kept:
-            sizes = [tensor.numel() for *_, tensor in slots]
-            for (module, name, tensor), kept in zip(slots, copies.split(sizes), strict=True):
-                if (now := getattr(module, name)) is not tensor:  # the forward pass rebound it
-                    tensor = torch.empty_like(tensor, device=getattr(now, "device", None))
-                    setattr(module, name, tensor)
-                tensor.data.copy_(kept.view(tensor.shape))  # a graph may have saved it
 
 
 class Guard:
@@ -81,7 +36,7 @@ class Guard:
         self._modules, self._device, self._skips = modules, device, skips
         self._statistics = Statistics(modules)
         self._finite_names = {
-            name for name, tensor in self._weights() if is_lazy(tensor) or _is_finite(tensor)
+            name for name, tensor in self._weights() if is_lazy(tensor) or is_finite(tensor)
         }
         self._was_lazy = any(is_lazy(tensor) for _, tensor in self._weights())
         self.steps = self._judged = self._skipped = self._in_a_row = self._overflows_in_a_row = 0
@@ -146,7 +101,7 @@ class Guard:
         self.check()
         with ranks.failing_together():
             for name, tensor in self._weights():
-                if name in self._finite_names and not (is_lazy(tensor) or _is_finite(tensor)):
+                if name in self._finite_names and not (is_lazy(tensor) or is_finite(tensor)):
                     raise FloatingPointError(
                         f"{name.partition('.')[2]} is not finite after step {self.steps}, "
                         f"so the weights were neither saved nor returned; {_ADVICE}"
@@ -209,33 +164,7 @@ class Guard:
             )
 
 
-def _statistic_names(module: nn.Module) -> list[str]:
-    buffers = [
-        name
-        for name, buffer in module.named_buffers(recurse=False)
-        if type(buffer) is Tensor
-        and buffer.layout == torch.strided
-        and buffer.numel() <= _LARGEST_STATISTIC
-    ]
-    return [*buffers, *module._state] if isinstance(module, Criterion) else buffers
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
-
-
 def _values(tensor: Tensor) -> Tensor:
     if type(tensor) is not Tensor:
         tensor = local_shard(tensor)
     return tensor.coalesce().values() if tensor.is_sparse else tensor
-
-
-@torch.no_grad()
-def _is_finite(tensor: Tensor) -> bool:
-    """False also for a tensor that has no floating-point values to judge."""
-    if tensor.is_meta or tensor.layout != torch.strided:
-        return False
-    if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        return False
-    return math.isfinite(torch.linalg.vector_norm(local_shard(tensor)))

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import WeightedRandomSampler
 
+from robustops.data.batches import Batch
+from robustops.data.sampling import BalancedSampler
 from robustops.losses import GGDLoss, LogitAdjustedLoss, PairwiseMarginLoss
-from robustops.training.batches import Batch
 from robustops.training.importance import ImportanceWeightedLoss
-from robustops.training.sampling import BalancedSampler
 
 # Draws that follow the criterion's counts reach this log-likelihood ratio once in e^12 runs.
 _DECISIVE = 12

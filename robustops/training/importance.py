@@ -5,19 +5,19 @@ from typing import Any, Literal, override
 import torch
 from torch import Tensor
 
-from robustops.kernels.interface import Operands, Rows, Total
 from robustops.kernels.reference.heads import check_trained
-from robustops.kernels.reference.ids import checked_ids
 from robustops.losses.accumulation import Labels, SplitStep, count_rows, sum_of_class_weights
-from robustops.losses.counts import as_counts
 from robustops.losses.criterion import Criterion, Loss
 from robustops.losses.cross_entropy import ReducedLoss, refuse_learned_divisor
+from robustops.ops import Operands, Rows, Total
 from robustops.ops.checks import check_ids, check_tensor
 from robustops.ops.cross_entropy import check_reduction, reduce_rows
 from robustops.ops.elements import expanded
 from robustops.ops.group_reduce import group_reduce
 from robustops.ops.rows import as_chain, check_class_vector
 from robustops.ops.step import run_step
+from robustops.support.assertions import checked_ids
+from robustops.support.counts import as_counts
 
 
 class ImportanceWeightedLoss(ReducedLoss):

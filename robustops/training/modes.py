@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from robustops.averaging.modules import modes_of, set_modes
-from robustops.training import parallel
+from robustops.support import parallel
+from robustops.support.modules import modes_of, set_modes
 
 
 class TrainingModes:

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustops.data.batches import Batch, logits_of, predict, run_model, to_device
+from robustops.evaluation.scoring import RowLoss
 from robustops.losses import Criterion, CrossEntropyLoss, GGDLoss
-from robustops.losses.row_functions import is_elementwise, task_of
-from robustops.ops.cross_entropy import cross_entropy
-from robustops.training import ranks
-from robustops.training.accumulation import (
+from robustops.losses.any_loss import (
     LossFunction,
     accumulate,
     check_reduction,
@@ -22,9 +21,10 @@ from robustops.training.accumulation import (
     is_users_function,
     option,
 )
-from robustops.training.batches import Batch, logits_of, predict, run_model, to_device
-from robustops.training.probing import RefuseBroadcast
-from robustops.training.scoring import RowLoss
+from robustops.losses.probing import RefuseBroadcast
+from robustops.losses.row_functions import is_elementwise, task_of
+from robustops.ops.cross_entropy import cross_entropy
+from robustops.support import ranks
 
 _MULTI_LABEL = (nn.MultiLabelSoftMarginLoss.forward, F.multilabel_soft_margin_loss)
 

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustops.kernels.dtypes import total_type
-from robustops.training import ranks
+from robustops.evaluation.results import Evaluation
+from robustops.support import ranks
+from robustops.support.dtypes import total_type
 from robustops.training.history import FIGURES, History
 from robustops.training.objective import Objective
-from robustops.training.results import Evaluation
 
 type Log = Callable[[dict[str, float], int], object]
 

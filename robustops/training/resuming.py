@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from robustops.training import parallel, ranks
-from robustops.training.checkpoint import replace_part, restore_parts, write_parts
-from robustops.training.checkpoint_file import claimed, located, read
+from robustops.checkpoint.file import claimed, located, read
+from robustops.checkpoint.parts import replace_part, restore_parts, write_parts
+from robustops.data.stream import StepStream
+from robustops.support import parallel, ranks
 from robustops.training.configuration import Configuration
 from robustops.training.history import History
 from robustops.training.reporting import Reporter
 from robustops.training.selection import Selection
-from robustops.training.stream import StepStream
 
 if TYPE_CHECKING:
     from robustops.training.trainer import Trainer

@@ -11,22 +11,23 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from robustops.averaging import SWAD, update_batch_norm
-from robustops.averaging.modules import fsdp_modules
-from robustops.training import imbalance, parallel, ranks
-from robustops.training.batches import predict, read_batch
+from robustops.data.batches import predict, read_batch
+from robustops.data.groups import as_names
+from robustops.data.loaders import sampler_of
+from robustops.data.splitting import with_own_batches
+from robustops.data.stream import StepStream
+from robustops.evaluation.results import Evaluation
+from robustops.evaluation.running import evaluate
+from robustops.support import parallel, ranks
+from robustops.support.modules import fsdp_modules
+from robustops.training import imbalance
 from robustops.training.checks import check_run
-from robustops.training.evaluation import evaluate
-from robustops.training.groups import as_names
 from robustops.training.history import FIGURES, History, Validation
-from robustops.training.loaders import sampler_of
 from robustops.training.modes import held_in_eval
 from robustops.training.reporting import Reporter
-from robustops.training.results import Evaluation
 from robustops.training.resuming import RunFile
 from robustops.training.schedules import check_counts_steps
 from robustops.training.selection import Selection
-from robustops.training.splitting import with_own_batches
-from robustops.training.stream import StepStream
 
 if TYPE_CHECKING:
     from robustops.training.trainer import Trainer

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from torch import nn
 
+from robustops.evaluation.results import Evaluation
+from robustops.support.trees import snapshot
 from robustops.training.history import FIGURES
-from robustops.training.results import Evaluation
-from robustops.training.trees import snapshot
 
 type SelectBy = (
     Literal[

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from robustops.averaging import Averager
-from robustops.training import parallel
-from robustops.training.accumulation import LossFunction
-from robustops.training.batches import Unpack, read_batch
+from robustops.data.batches import Unpack, read_batch
+from robustops.data.groups import Names
+from robustops.evaluation.scoring import RowLoss
+from robustops.losses.any_loss import LossFunction
+from robustops.support import parallel
 from robustops.training.checks import check_optimizer, check_settings
 from robustops.training.divergence import Guard
-from robustops.training.groups import Names
 from robustops.training.history import History
 from robustops.training.modes import TrainingModes
 from robustops.training.objective import Objective
 from robustops.training.reporting import Log
 from robustops.training.run import Run
-from robustops.training.scoring import RowLoss
 from robustops.training.selection import SelectBy
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from robustops.averaging import freeze_batch_norm, update_batch_norm
-from tests.averaging.models import assert_identical, perturb, small_model, weights
+from tests.support.averaged_models import assert_identical, perturb, small_model, weights
 
 BATCHES = [torch.randn(size, 2, 2, 2) for size in (4, 4, 3)]
 

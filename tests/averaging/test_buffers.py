@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from robustops import SWAD, WeightAverage
-from tests.averaging.models import (
+from tests.support.averaged_models import (
     assert_identical,
     averaged,
     each_averager,

@@ -12,8 +12,8 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from robustops.averaging import SWAD, WeightAverage, update_batch_norm
 from robustops.ops.average import average_
-from tests.averaging.models import assert_identical, mean_of, small_model, weights
-from tests.processes import run_on_ranks
+from tests.support.averaged_models import assert_identical, mean_of, small_model, weights
+from tests.support.processes import run_on_ranks
 
 INPUT = torch.linspace(-1, 1, 12).view(4, 3)
 BATCHES = list(torch.linspace(0, 3, 96).square().view(3, 4, 2, 2, 2))

@@ -5,7 +5,14 @@ import torch
 
 from robustops.averaging import SWAD
 from robustops.ops.average import average_
-from tests.averaging.models import averaged, each_averager, holding, mean_of, small_model, step
+from tests.support.averaged_models import (
+    averaged,
+    each_averager,
+    holding,
+    mean_of,
+    small_model,
+    step,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

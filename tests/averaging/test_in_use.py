@@ -15,7 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 
 from robustops.ops.average import average_
-from tests.averaging.models import (
+from tests.support.averaged_models import (
     assert_identical,
     averaged,
     each_averager,

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from robustops import SWAD, WeightAverage
-from tests.averaging.models import (
+from tests.support.averaged_models import (
     assert_identical,
     averaged,
     each_averager,

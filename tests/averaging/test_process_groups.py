@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from robustops import SWAD
-from tests.processes import run_on_ranks
+from tests.support.processes import run_on_ranks
 
 
 def observed(swad, loss):

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import robustops
-from robustops.kernels.dtypes import FLOAT_TYPES
-from tests.averaging.models import assert_identical
+from robustops.support.dtypes import FLOAT_TYPES
+from tests.support.averaged_models import assert_identical
 
 COMPLEX_TYPES = (torch.complex64, torch.complex128)
 SHAPES = st.one_of(

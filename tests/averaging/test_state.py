@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from robustops.averaging import SWAD, WeightAverage, Window
-from tests.averaging.models import (
+from tests.support.averaged_models import (
     assert_identical,
     averaged,
     holding,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from robustops.averaging import SWAD, Window
-from tests.averaging.models import (
+from tests.support.averaged_models import (
     assert_identical,
     averaged,
     holding,

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from robustops import WeightAverage
-from tests.averaging.models import averaged, holding
+from tests.support.averaged_models import averaged, holding
 
 
 @pytest.mark.parametrize("warmup", [True, False])

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from robustops.averaging import SWAD, WeightAverage
-from tests.averaging.models import (
+from tests.support.averaged_models import (
     assert_identical,
     averaged,
     each_averager,

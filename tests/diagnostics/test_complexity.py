@@ -15,7 +15,7 @@ from robustops.diagnostics import (
     description_length,
     random_labels,
 )
-from tests.diagnostics.tasks import blobs, columns, least_squares, mlp, trainer
+from tests.support.diagnostic_tasks import blobs, columns, least_squares, mlp, trainer
 
 
 def test_a_wide_network_memorises_random_labels_and_tests_at_chance():

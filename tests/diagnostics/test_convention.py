@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from robustops import diagnostics
 from robustops.training import Trainer
-from tests.diagnostics.tasks import blobs, columns, mlp, trainer
+from tests.support.diagnostic_tasks import blobs, columns, mlp, trainer
 
 
 def loss_on(data):

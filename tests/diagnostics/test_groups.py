@@ -11,7 +11,7 @@ from robustops.averaging import SWAD
 from robustops.diagnostics import group_gap, plot_history
 from robustops.losses import GroupDROLoss
 from robustops.training import History, Trainer
-from tests.diagnostics.tasks import blobs, mlp
+from tests.support.diagnostic_tasks import blobs, mlp
 
 NAMES = [r"$\oops{$", "_hidden", "two\nlines"]
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from robustops.diagnostics import layer_robustness, lottery_tickets
-from tests.diagnostics.tasks import Attention, Recurrent, blobs, mlp, tokens, trainer
+from tests.support.diagnostic_tasks import Attention, Recurrent, blobs, mlp, tokens, trainer
 
 
 def fill(model, value):

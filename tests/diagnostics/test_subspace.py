@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from robustops.diagnostics import Fastfood, RandomSubspace, intrinsic_dimension
-from tests.diagnostics.tasks import Attention, Recurrent, blobs, mlp, tokens, trainer
+from tests.support.diagnostic_tasks import Attention, Recurrent, blobs, mlp, tokens, trainer
 
 
 def dense_matrix(fastfood, columns):

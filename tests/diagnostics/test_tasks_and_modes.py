@@ -14,7 +14,7 @@ from torch import nn
 
 from robustops import diagnostics, evaluate
 from robustops.diagnostics.data import as_data
-from tests.diagnostics.tasks import blobs, least_squares, trainer
+from tests.support.diagnostic_tasks import blobs, least_squares, trainer
 
 COLUMNS = {"age": [30, 40], "weight": [0.5, 1.5], "smokes": [True, False]}
 

@@ -23,7 +23,7 @@ from tests.integrations.test_transformers import (
     run,
     unsplit_run,
 )
-from tests.processes import run_on_ranks
+from tests.support.processes import run_on_ranks
 
 # The last batch then has repeats on both ranks, on one and on none.
 EVALUATION_SIZES = (5, 7, 8)

@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.losses.every_loss import CRITERIA, LOSSES, Batch, each, value_and_gradient
+from tests.support.every_loss import CRITERIA, LOSSES, Batch, each, value_and_gradient
 
 STATEFUL = ("GGDLoss", "GroupDROLoss", "GroupCVaRLoss")
 assert_identical = partial(assert_close, rtol=0, atol=0)

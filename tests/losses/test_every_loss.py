@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import robustops
-from tests.losses.every_loss import LOSSES, Batch, each, value_and_gradient
-from tests.losses.samples import LAYOUTS
-from tests.losses.test_samples import assert_matches
+from tests.ops.test_samples import assert_matches
+from tests.support.every_loss import LOSSES, Batch, each, value_and_gradient
+from tests.support.samples import LAYOUTS
 
 DIFFERENTIABLE = each(but=["pseudo_labels"])
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import robustops
 from robustops import GGDLoss
-from tests.losses import oracle
+from tests.support import oracle
 
 
 def test_worked_values(device):

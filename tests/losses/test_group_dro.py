@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import robustops
 from robustops import GroupCVaRLoss, GroupDROLoss
-from tests.losses import oracle
-from tests.losses.samples import Sample
+from tests.support import oracle
+from tests.support.samples import Sample
 
 COUNTS = [100, 25, 4, 16]
 CRITERIA = pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import robustops as ro
-from tests.losses.every_loss import CRITERIA, Batch, each, value_and_gradient
-from tests.processes import run_on_ranks
+from tests.support.every_loss import CRITERIA, Batch, each, value_and_gradient
+from tests.support.processes import run_on_ranks
 
 Z, Y = torch.arange(12.0).sin().view(4, 3), torch.tensor([0, 1, 2, 0])
 

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import robustops as ro
-from tests.losses.every_loss import Batch, call_criterion
-from tests.processes import run_on_ranks
+from tests.support.every_loss import Batch, call_criterion
+from tests.support.processes import run_on_ranks
 
 COUNTS = [9, 4, 1]
 CRITERIA = {

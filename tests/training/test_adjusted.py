@@ -3,7 +3,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from robustops import AdjustedModel, choose_tau, evaluate, normalize_logits
-from tests.training.problems import make_data, make_model
+from tests.support.problems import make_data, make_model
 
 
 def test_evaluates_to_the_score_that_choose_tau_found():

@@ -8,9 +8,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from robustops.averaging import WeightAverage
+from robustops.checkpoint import load_checkpoint
 from robustops.losses import GGDLoss, GroupDROLoss
-from robustops.training import Trainer, load_checkpoint
-from tests.training.problems import GROUPS, make_data, make_model, parameters_of, split
+from robustops.training import Trainer
+from tests.support.problems import GROUPS, make_data, make_model, parameters_of, split
 from tests.training.test_trainer import BATCHES, VALIDATION, build, needs_cuda, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:step .* was skipped")

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import robustops
-from tests.processes import needs_nccl, run_on_ranks
-from tests.training.problems import GROUPS, make_data, make_model, split, whole
+from tests.support.problems import GROUPS, make_data, make_model, split, whole
+from tests.support.processes import needs_nccl, run_on_ranks
 
 BATCHES = split(make_data(48, dtype=torch.float64), 12)
 VALIDATION = make_data(21, seed=1, dtype=torch.float64)

@@ -9,10 +9,11 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
+from robustops.data import BalancedSampler
 from robustops.losses import GroupCVaRLoss, GroupDROLoss, LogitAdjustedLoss
-from robustops.training import BalancedSampler, ImportanceWeightedLoss
-from tests.processes import run_on_ranks
-from tests.training.problems import FEATURES, GROUP_COUNTS, GROUPS, make_data, split
+from robustops.training import ImportanceWeightedLoss
+from tests.support.problems import FEATURES, GROUP_COUNTS, GROUPS, make_data, split
+from tests.support.processes import run_on_ranks
 from tests.training.test_trainer import build, weights_of
 
 INPUT, _, GROUP = make_data(32, dtype=torch.float64)

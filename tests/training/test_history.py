@@ -3,9 +3,9 @@ import itertools
 import pytest
 import torch
 
-from robustops.training import load_checkpoint, save_checkpoint
+from robustops.checkpoint import load_checkpoint, save_checkpoint
+from robustops.support.trees import leaves
 from robustops.training.history import Curve, History, Validation
-from robustops.training.trees import leaves
 
 
 @pytest.mark.parametrize("width", [1, 100_000, 90_000])

@@ -9,7 +9,7 @@ import torch
 from robustops.averaging import SWAD
 from robustops.losses import GroupDROLoss
 from robustops.training import Trainer
-from tests.training.problems import GROUPS, make_data, make_model, split
+from tests.support.problems import GROUPS, make_data, make_model, split
 
 BATCHES = split(make_data(64), 16)
 

@@ -10,9 +10,10 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
-from robustops.losses import GGDLoss, LogitAdjustedLoss, PairwiseMarginLoss
-from robustops.training import BalancedSampler, ImportanceWeightedLoss, accumulate
-from tests.training.problems import make_data, split
+from robustops.data import BalancedSampler
+from robustops.losses import GGDLoss, LogitAdjustedLoss, PairwiseMarginLoss, accumulate
+from robustops.training import ImportanceWeightedLoss
+from tests.support.problems import make_data, split
 from tests.training.test_trainer import BATCHES, build, weights_of
 
 COUNTS = [340, 50, 10]

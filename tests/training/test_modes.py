@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from robustops.averaging import WeightAverage
-from tests.training.problems import CLASSES, FEATURES, make_model
+from tests.support.problems import CLASSES, FEATURES, make_model
 from tests.training.test_trainer import BATCHES, VALIDATION, build
 
 

@@ -14,18 +14,14 @@ from torch.testing import assert_close
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
 from robustops.averaging import SWAD
-from robustops.training import (
-    BalancedSampler,
-    CheckpointError,
-    Trainer,
-    accumulate,
-    evaluate,
-    load_checkpoint,
-    save_checkpoint,
-    sync_gradients,
-)
-from tests.processes import run_on_ranks
-from tests.training.problems import (
+from robustops.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from robustops.data import BalancedSampler
+from robustops.evaluation import evaluate
+from robustops.losses import accumulate
+from robustops.support.parallel import sync_gradients
+from robustops.training import Trainer
+from tests.checkpoint.test_resume import Interrupted, assert_identical, saved_model, train
+from tests.support.problems import (
     CRITERIA,
     make_data,
     make_model,
@@ -35,7 +31,7 @@ from tests.training.problems import (
     uneven_data,
     whole,
 )
-from tests.training.test_resume import Interrupted, assert_identical, saved_model, train
+from tests.support.processes import run_on_ranks
 
 
 def shard(model):
@@ -260,7 +256,7 @@ def test_every_rank_gets_the_error(ranks, case, kind, message):
 
 TORCHRUN_SCRIPT = """
 import os, pathlib, sys, torch, warnings
-from tests.strict_group import refusing_what_nccl_refuses
+from tests.support.strict_group import refusing_what_nccl_refuses
 from tests.training.test_ranks import interrupted_and_whole
 
 warnings.simplefilter("ignore")

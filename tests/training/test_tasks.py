@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from robustops.training import accumulate
-from robustops.training.metrics import GroupMetrics
+from robustops.evaluation.metrics import GroupMetrics
+from robustops.losses import accumulate
 from robustops.training.selection import Selection
-from tests.training.problems import FEATURES, make_data, make_model, split
+from tests.support.problems import FEATURES, make_data, make_model, split
 from tests.training.test_trainer import BATCHES, build, weights_of
 
 INPUT, CLASS, GROUP = make_data(24)

@@ -13,10 +13,12 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from robustops.averaging import SWAD, WeightAverage
+from robustops.data import BalancedSampler, Batch
+from robustops.data.batches import to_device
+from robustops.evaluation import evaluate
 from robustops.losses import GGDLoss, GroupDROLoss
-from robustops.training import BalancedSampler, Batch, Trainer, evaluate
-from robustops.training.batches import to_device
-from tests.training.problems import (
+from robustops.training import Trainer
+from tests.support.problems import (
     CRITERIA,
     GROUPS,
     make_data,

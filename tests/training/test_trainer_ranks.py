@@ -18,8 +18,8 @@ from torch.utils.data import (
     TensorDataset,
 )
 
-from tests.processes import run_on_ranks
-from tests.training.problems import make_data, make_model, split
+from tests.support.problems import make_data, make_model, split
+from tests.support.processes import run_on_ranks
 from tests.training.test_divergence import spoilt, state_of, stateful_trainer
 from tests.training.test_trainer import build, weights_of
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from robustops.kernels.cpu.native import native
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Cvar, Dro, Keep, Operands, Output, Plan, Rows, Share, Total
+from robustops.support.dtypes import compute_type
 
 # The values of HeadKind in csrc/heads.h.
 _ROWS, _TOTALS, _GROUPS = range(3)

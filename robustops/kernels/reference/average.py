@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
+from robustops.support.dtypes import compute_type
 
 Weight = float | Tensor
 # Takes the averages, the values, the weight and the dither.

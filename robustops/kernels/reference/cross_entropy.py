@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Rows
 from robustops.kernels.reference.groups import row_groups, spread_over_rows, sum_by_group
-from robustops.kernels.reference.ids import checked_ids, require
+from robustops.support.assertions import checked_ids, require
+from robustops.support.dtypes import compute_type
 
 
 def forward(rows: Rows) -> Tensor:

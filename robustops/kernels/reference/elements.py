@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Elements
 from robustops.kernels.reference.groups import row_groups, spread_over_rows, sum_by_group
-from robustops.kernels.reference.ids import require
+from robustops.support.assertions import require
+from robustops.support.dtypes import compute_type
 
 STRAY_TARGET = 'target must lie in [0, 1] or be ignore_index; for a regression use loss="squared"'
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import total_type
-from robustops.kernels.reference.ids import checked_ids
+from robustops.support.assertions import checked_ids
+from robustops.support.dtypes import total_type
 
 
 def row_groups(

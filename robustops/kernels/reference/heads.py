@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from robustops.kernels.interface import Cvar, Dro, Share, Total
-from robustops.kernels.reference.ids import can_read, require
+from robustops.support.assertions import can_read, require
 
 # The weight of the past in the running level of Group DRO and the running losses of CVaR.
 MEMORY = 0.9

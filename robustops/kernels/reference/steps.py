@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Head, Keep, Operands, Output, Plan, Rows
 from robustops.kernels.reference import cross_entropy, elements
 from robustops.kernels.reference.cross_entropy import pseudo_labels as pseudo_labels
 from robustops.kernels.reference.heads import apply_head as apply_head
 from robustops.kernels.reference.heads import summarise
+from robustops.support.dtypes import compute_type
 
 
 def output_of(batch: Operands) -> Tensor:

@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
-from robustops.kernels.dtypes import FLOAT_TYPES, compute_type
 from robustops.kernels.reference.average import Launch, Span, Weight
 from robustops.kernels.triton.launch import divide_up, launcher
+from robustops.support.dtypes import FLOAT_TYPES, compute_type
 
 # Elements and warps of a program; bench/sweep.py finds the best for a GPU.
 TILE = (4096, 8)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from robustops.kernels.dtypes import compute_type
 from robustops.kernels.interface import Head, Keep, Operands, Output, Rows, upstream_shape
 from robustops.kernels.memory import check_stored
 from robustops.kernels.triton import scheduling
@@ -31,6 +30,7 @@ from robustops.kernels.triton.rows import pseudo_labels_kernel
 from robustops.kernels.triton.sorted_totals import sorted_totals
 from robustops.kernels.triton.sweeps import EVERY_STAGE, HeadConfig
 from robustops.kernels.triton.tiling import Tiling, tile_elements, tile_rows
+from robustops.support.dtypes import compute_type
 
 # GPUs convert from float64 slowly. From here on, a launch that does so once for all rows pays.
 _LEAST_NARROWED_LOGITS = 2**24

@@ -1,0 +1,189 @@
+"""Scores a batch of predictions row by row, for each kind of task."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from robustops.losses import row_functions
+from robustops.ops.cross_entropy import cross_entropy
+from robustops.support.assertions import can_read, require
+
+LOSS_NAMES = ("softmax", "sigmoid", "squared", "vqa")
+type RowLoss = Literal["softmax", "sigmoid", "squared", "vqa"] | Callable[[Tensor, Tensor], Tensor]
+
+# Probabilities that were rounded to two decimals or to bfloat16 still count as a distribution.
+_SUM_TOLERANCE = 0.03
+_WIDE_ROW = 64  # numpy reads 64 floats at a time
+
+
+class Rows(NamedTuple):
+    """Tensors of one shape, `(N,)` or `(N, d1, ...)`.
+
+    Attributes:
+        score, label: None for a regression. A row with no class has the label `num_classes`.
+        counted: None if every row is.
+        num_labels: how many yes-or-no labels there are, each with two of the classes.
+        has_columns: whether dimension 1 holds the several outputs of one position.
+    """
+
+    loss: Tensor
+    score: Tensor | None = None
+    label: Tensor | None = None
+    counted: Tensor | None = None
+    num_classes: int = 0
+    num_labels: int = 0
+    has_columns: bool = False
+
+
+def score_rows(output: Tensor, target: Tensor, loss: RowLoss | None, ignore_index: int) -> Rows:
+    if output.ndim == 0:  # squeeze() on a last batch of one sample
+        output, target = output.unsqueeze(0), torch.atleast_1d(target)
+    if callable(loss):
+        return _by_function(output, target, loss, ignore_index)
+    if loss == "squared":
+        output = _widened(output)
+        return _regression((output - _like(output, target)).square())
+    return _classification(output, target, loss, ignore_index)
+
+
+def _classification(output: Tensor, target: Tensor, loss: str | None, ignore_index: int) -> Rows:
+    if not output.is_floating_point():
+        raise TypeError(f"the model's output must be floating-point logits, not {output.dtype}")
+    is_elementwise = row_functions.is_elementwise(output, target)
+    if output.ndim == 1 or output.shape[1] == 1 or (is_elementwise and loss == "sigmoid"):
+        return _decisions(output, target, ignore_index, takes_soft=loss in ("sigmoid", "vqa"))
+    if is_elementwise:
+        return _soft(output, _like(output, target), loss)
+    return _indexed(output, target, loss, ignore_index)
+
+
+def _indexed(output: Tensor, target: Tensor, loss: str | None, ignore_index: int) -> Rows:
+    # Also under a sigmoid, this call is what checks the targets' type, shape and range.
+    losses = cross_entropy(output, target, ignore_index=ignore_index, reduction="none")
+    target, num_classes = target.long(), output.shape[1]
+    counted = target != ignore_index
+    if loss in ("sigmoid", "vqa"):
+        logits = _widened(output)
+        picked = _picked(logits, target * counted)
+        losses = (F.softplus(logits).sum(1) - picked) / (1 if loss == "vqa" else num_classes)
+    top, predicted = _top(output)
+    return Rows(losses, (predicted == target) & ~top.isnan(), target, counted, num_classes)
+
+
+def _soft(output: Tensor, target: Tensor, loss: str | None) -> Rows:
+    """A prediction earns the target's score for it."""
+    is_valid = (target >= 0) & (target <= 1)
+    if loss is None:
+        require(
+            is_valid & ((target.sum(1, keepdim=True) - 1).abs() <= _SUM_TOLERANCE),
+            "the target has the output's shape, but its rows are not probabilities that sum to 1; "
+            'pass loss="sigmoid" for several labels, "squared" for a regression, '
+            'or "vqa" for the score of the top answer',
+        )
+    else:
+        require(is_valid, 'target must hold scores in [0, 1]; for a regression pass loss="squared"')
+    if loss == "vqa":
+        logits = output.to(target.dtype)
+        losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none").sum(1)
+    else:
+        losses = cross_entropy(output, target, reduction="none")
+    top, predicted = _top(output)
+    score = _picked(target, predicted) * ~top.isnan()
+    best, label = _top(target)
+    num_classes = output.shape[1]
+    return Rows(losses, score, label.masked_fill(best <= 0, num_classes), None, num_classes)
+
+
+def _decisions(output: Tensor, target: Tensor, ignore_index: int, takes_soft: bool) -> Rows:
+    """Each logit says yes if it is above 0. Label k has the classes 2k, no, and 2k + 1, yes."""
+    logits, target = _without_lone_column(output), _without_lone_column(_like(output, target))
+    logits, counted = logits.to(target.dtype), target != ignore_index
+    if takes_soft:
+        is_valid = (target >= 0) & (target <= 1)
+        message = 'target must lie in [0, 1]; for a regression pass loss="squared"'
+    else:
+        is_valid = (target == 0) | (target == 1)
+        message = (
+            "the output is read as yes-or-no logits, but the target holds values other than 0 and "
+            '1; pass loss="squared" for a regression, or "sigmoid" for probabilities'
+        )
+    require(is_valid | ~counted, message)
+    losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    is_positive = target > 0.5
+    score = torch.where(is_positive, logits > 0, logits <= 0)
+    if output.ndim == 1 or output.shape[1] == 1:
+        return Rows(losses, score, is_positive, counted, 2, 1)
+    num_labels = output.shape[1]
+    negatives = torch.arange(0, 2 * num_labels, 2, dtype=torch.int32, device=output.device)
+    label = negatives.view(-1, *[1] * (output.ndim - 2)) + is_positive
+    return Rows(losses, score, label, counted, 2 * num_labels, num_labels, has_columns=True)
+
+
+def _regression(losses: Tensor) -> Rows:
+    return Rows(_without_lone_column(losses), has_columns=losses.ndim > 1 and losses.shape[1] > 1)
+
+
+def _by_function(
+    output: Tensor, target: Tensor, loss: row_functions.Function, ignore_index: int
+) -> Rows:
+    """The function gives the losses, and the accuracy is that of the task which it implies."""
+    task = row_functions.task_of(loss)
+    if task in ("logits", "probabilities", "values"):
+        output = _widened(output)
+        target = _like(output, target).to(output.dtype)
+    if task == "values" or (task is None and target.is_floating_point()):
+        return _regression(row_functions.apply(loss, output, target))
+    if task in ("logits", "probabilities"):
+        logits = output if task == "logits" else output - 0.5
+        rows = _decisions(logits, target, ignore_index, takes_soft=True)
+        target = target.clamp(0, 1)  # BCELoss refuses an ignored row's target
+    elif task is None and row_functions.is_elementwise(output, target):
+        rows = _decisions(output, target, ignore_index, takes_soft=False)
+    else:
+        rows = _classification(output, target, "softmax", ignore_index)
+    losses = row_functions.apply(loss, output, target)
+    if row_functions.is_elementwise(rows.loss, losses):
+        return rows._replace(loss=losses.reshape(rows.loss.shape))
+    if rows.has_columns and row_functions.is_elementwise(rows.loss[:, :1], losses):
+        return rows._replace(loss=losses.reshape(rows.loss[:, :1].shape).expand_as(rows.loss))
+    raise ValueError(
+        f"loss must return one value per row, {tuple(rows.loss.shape)}, "
+        f"but returned the shape {tuple(losses.shape)}"
+    )
+
+
+def _top(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest value or NaN, and its first place."""
+    is_wide = values.shape[1] >= _WIDE_ROW and values.stride(1) == 1
+    if not (is_wide and values.dtype == torch.float32 and can_read(values)):
+        return values.max(1)
+    # On the CPU numpy's argmax is vectorised, and torch's is not.
+    rows = values.movedim(1, -1).numpy(force=True)
+    places = torch.from_numpy(rows.argmax(-1))
+    return _picked(values, places), places
+
+
+def _picked(values: Tensor, places: Tensor) -> Tensor:
+    return values.gather(1, places.unsqueeze(1)).squeeze(1)
+
+
+def _like(output: Tensor, target: Tensor) -> Tensor:
+    """The target in the output's shape, and in a type that holds both."""
+    if not row_functions.is_elementwise(output, target):
+        raise ValueError(
+            f"the target must have one value for each of the output's, {tuple(output.shape)}, "
+            f"but has the shape {tuple(target.shape)}"
+        )
+    target = _widened(target).reshape(output.shape)
+    return target.to(torch.promote_types(target.dtype, output.dtype))
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _without_lone_column(values: Tensor) -> Tensor:
+    return values.squeeze(1) if values.ndim > 1 else values

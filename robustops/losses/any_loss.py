@@ -1,0 +1,192 @@
+"""Makes a step that is split over micro-batches and ranks equal the unsplit step."""
+
+import copy
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robustops.losses.probing import splits_as_mean
+from robustops.losses.row_functions import is_elementwise, task_of
+from robustops.ops.cross_entropy import cross_entropy
+from robustops.support import ranks
+from robustops.support.dtypes import total_type
+
+type LossFunction = Callable[..., Tensor]
+
+_CROSS_ENTROPIES = (
+    nn.CrossEntropyLoss.forward,
+    nn.NLLLoss.forward,
+    F.cross_entropy,
+    F.nll_loss,
+    cross_entropy,
+)
+# How many split steps each user's function has taken.
+_STEP_COUNTERS: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def accumulate(
+    criterion: LossFunction, targets: Sequence[Tensor], groups: Sequence[Tensor] | None = None
+) -> Iterator[LossFunction]:
+    """One optimiser step of any criterion, split over micro-batches, ranks or both.
+
+    Takes the labels of this rank's micro-batches, and yields a function to call in the criterion's
+    place. Each call returns its share of the step's loss: call `backward` on it undivided, and DDP
+    or FSDP ends with the gradient of the whole batch. For a robustops criterion this is
+    `criterion.accumulate`. A torch loss (module, function or `functools.partial`) is read for its
+    `reduction`, `ignore_index` and class `weight`. Any other function must return the mean over
+    the target's elements, those equal to -100 aside. It is tried on parts of the first steps, and
+    ever more rarely after, unless its attribute `split_as_mean` is true.
+
+    Args:
+        criterion: a robustops criterion, a torch loss or a function of the output and the target.
+        targets: the target of each of this rank's micro-batches.
+        groups: their group ids, for a criterion that uses groups.
+
+    Raises:
+        ValueError: the function is no such mean, as with a sum or class weights inside a `lambda`.
+
+    >>> logits, target = torch.randn(8, 3), torch.randint(3, (8,))
+    >>> with accumulate(F.cross_entropy, target.split([1, 7])) as share:
+    ...     loss = share(logits[:1], target[:1]) + share(logits[1:], target[1:])
+    >>> torch.allclose(loss, F.cross_entropy(logits, target))
+    True
+    """
+    if hasattr(criterion, "accumulate") and getattr(criterion, "splits_its_steps", True):
+        with criterion.accumulate(targets, groups):
+            yield criterion
+        return
+
+    world_size = ranks.world_size()
+    if check_reduction(criterion) == "sum":
+        yield (
+            lambda input, target, *args, **options: (
+                world_size * criterion(input, fitted(criterion, input, target), *args, **options)
+            )
+        )
+        return
+    total = torch.stack([_divisor(criterion, target) for target in targets]).sum()
+    if world_size > 1:
+        dist.all_reduce(total)
+    scale = torch.where(total == 0, 0, world_size / total)
+    # Its sum is finite, gradient and all, where a micro-batch's mean would be 0 / 0.
+    summed = _with_reduction(criterion, "sum") if is_cross_entropy(criterion) else None
+
+    is_due = not torch.compiler.is_compiling() and _is_due_for_a_trial(criterion)
+
+    def share(input: Tensor, target: Tensor, *args: Any, **options: Any) -> Tensor:
+        if summed is not None:
+            # A sum of many rows would overflow float16.
+            wide = input.to(torch.promote_types(input.dtype, torch.float32))
+            loss = summed(wide, target, *args, **options)
+            return loss * scale.to(loss.dtype)
+        target = fitted(criterion, input, target)
+        mean, divisor = criterion(input, target, *args, **options), _divisor(criterion, target)
+        nonlocal is_due
+        if is_due and not (args or options):
+            is_due = False
+            _check_splits(criterion, input, targets)
+        return torch.where(divisor == 0, 0, mean) * (divisor * scale).to(mean.dtype)
+
+    yield share
+
+
+def fitted(criterion: Any, output: Any, target: Tensor) -> Tensor:
+    """The target as torch's elementwise losses need it: floating point, in the output's shape."""
+    if task_of(criterion) in (None, "classes") or not isinstance(output, Tensor):
+        return target
+    if not target.is_floating_point():
+        target = target.to(torch.promote_types(output.dtype, torch.float32))
+    if target.shape == output.shape:
+        return target
+    if not (is_elementwise(output, target) or output.numel() == target.numel() == 1):
+        raise ValueError(
+            f"the target must have one value for each of the output's, {tuple(output.shape)}, "
+            f"but has the shape {tuple(target.shape)}"
+        )
+    return target.reshape(output.shape)
+
+
+def is_users_function(criterion: Any) -> bool:
+    """Whether the criterion is neither torch's nor ours, so that its workings are unknown."""
+    module = getattr(formula(criterion), "__module__", None) or ""
+    return not (hasattr(criterion, "accumulate") or module.startswith(("torch.nn.", "robustops.")))
+
+
+def option(criterion: Any, name: str, default: Any = None) -> Any:
+    """A setting of a loss module, or of a loss function bound with `functools.partial`."""
+    if isinstance(criterion, partial):
+        return criterion.keywords.get(name, default)
+    return getattr(criterion, name, default)
+
+
+def formula(criterion: Any) -> Any:
+    """The function behind a criterion. A subclass with its own `forward` is another loss."""
+    if isinstance(criterion, nn.Module):
+        return type(criterion).forward
+    return criterion.func if isinstance(criterion, partial) else criterion
+
+
+def is_cross_entropy(criterion: Any) -> bool:
+    return formula(criterion) in _CROSS_ENTROPIES
+
+
+def check_reduction(criterion: Any) -> str:
+    if (reduction := option(criterion, "reduction", "mean")) == "none":
+        raise ValueError('the criterion must return one number, but its reduction is "none"')
+    return reduction
+
+
+def _is_due_for_a_trial(criterion: Any) -> bool:
+    """A trial waits for the device, and a rare class may be missing from the first steps."""
+    if not is_users_function(criterion) or getattr(criterion, "split_as_mean", False):
+        return False
+    owner = getattr(criterion, "__func__", criterion)  # a bound method is made anew at each use
+    key = owner if isinstance(owner, Hashable) and type(owner).__weakrefoffset__ else type(owner)
+    step = next(_STEP_COUNTERS.setdefault(key, itertools.count(1)))
+    return step <= 8 or step.bit_count() == 1
+
+
+def _check_splits(criterion: Any, output: Any, targets: Sequence[Tensor]) -> None:
+    has_rows = isinstance(output, Tensor) and output.ndim and output.numel() and not output.is_meta
+    if not has_rows or all(target.shape[:1] != output.shape[:1] for target in targets):
+        return
+    if not splits_as_mean(criterion, partial(_divisor, criterion), output, targets):
+        raise ValueError(
+            "the criterion is not a plain mean over the target's elements, so its parts on "
+            "micro-batches or ranks would not add up to the whole step. A function hides a sum, "
+            "class weights or an ignore_index: pass the torch loss itself, or a functools.partial "
+            "of one. To average the parts all the same, set criterion.split_as_mean = True"
+        )
+
+
+def _divisor(criterion: Any, target: Tensor) -> Tensor:
+    """What the criterion's mean divides this micro-batch's sum by."""
+    if target.is_floating_point() or task_of(criterion) not in (None, "classes"):
+        count = target.numel()
+        if option(criterion, "reduction") == "batchmean":
+            count = len(target)
+        elif is_cross_entropy(criterion):
+            count //= target.shape[1]
+        return target.new_full((), count, dtype=total_type(target.device))
+    target = target.long()
+    counted = target != option(criterion, "ignore_index", -100)
+    weight = option(criterion, "weight") if is_cross_entropy(criterion) else None
+    rows = counted if weight is None else weight[target * counted] * counted
+    return rows.sum(dtype=total_type(target.device))
+
+
+def _with_reduction(criterion: Any, reduction: str) -> LossFunction:
+    if not isinstance(criterion, nn.Module):
+        return partial(criterion, reduction=reduction)
+    changed: Any = copy.copy(criterion)
+    changed.reduction = reduction
+    return changed
