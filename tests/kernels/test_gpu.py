@@ -11,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import robustops as ro
-from tests.losses.test_every_loss import assert_as_oracle
-from tests.ops.test_samples import check_against_oracle
+from tests.support.comparisons import assert_as_oracle, check_against_oracle
 from tests.support.every_loss import Batch, each, value_and_gradient
 from tests.support.samples import Sample
 

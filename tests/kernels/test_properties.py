@@ -7,14 +7,14 @@ import math
 from dataclasses import replace
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import robustops
-from tests.ops.test_samples import assert_matches
+from tests.support.comparisons import assert_agree
 from tests.support.samples import FLOAT_TYPES, LAYOUTS, Sample
+from tests.support.strategies import SEEDS, SIZES, SPECIALS, lenient, plant
 
-SIZES = st.one_of(st.integers(1, 20), st.sampled_from([31, 32, 33, 63, 64, 65, 129, 256, 257, 300]))
 SHAPES = st.one_of(
     st.tuples(SIZES, SIZES),
     st.tuples(st.integers(1, 3), st.sampled_from([2047, 4095, 4097, 8200])),
@@ -45,31 +45,11 @@ def samples(draw):
 
 
 ID_TYPES = st.sampled_from([torch.int64, torch.int32, torch.int16])
-SPECIALS = st.sampled_from([None, None, -math.inf, math.inf, math.nan, 200.0, -200.0])
-SEEDS = st.integers(0, 2**16)
-lenient = settings(
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
-)
-
-
-def plant(tensor, special):
-    if special is not None and tensor.numel():
-        tensor.detach()[tuple(int(torch.randint(size, ())) for size in tensor.shape)] = special
 
 
 def with_gradient(result, wrt):
     upstream = torch.linspace(0.5, 2, result.numel(), device=wrt.device).view_as(result)
     return result, torch.autograd.grad(result, wrt, upstream.to(result.dtype))[0]
-
-
-def assert_agree(run, tensor, device):
-    with robustops.use_backend("reference"):
-        expected = run(tensor.detach().to(torch.float64, copy=True).requires_grad_())
-    for actual, wanted in zip(run(tensor), expected, strict=True):
-        # Whether a non-finite result is inf or NaN depends on the order of the arithmetic.
-        is_finite = wanted.isfinite()
-        assert torch.equal(actual.isfinite(), is_finite)
-        assert_matches(actual[is_finite], wanted[is_finite].double(), device, least_scale=1)
 
 
 @lenient

@@ -9,26 +9,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import robustops
-from tests.ops.test_samples import assert_matches
+from tests.support.comparisons import assert_as_oracle, assert_same
 from tests.support.every_loss import LOSSES, Batch, each, value_and_gradient
 from tests.support.samples import LAYOUTS
 
 DIFFERENTIABLE = each(but=["pseudo_labels"])
-
-
-def assert_same(actual, expected):
-    """Results and gradients, of which only those that are None or NaN in the oracle may be so."""
-    for mine, right in zip(actual, expected, strict=True):
-        assert (mine is None) == (right is None)
-        if right is not None:
-            assert torch.equal(mine.isnan(), right.isnan())
-            assert_matches(mine.nan_to_num(), right.nan_to_num(), mine.device)
-
-
-def assert_as_oracle(loss, batch):
-    value, gradient = value_and_gradient(loss.make(batch), batch)
-    assert_same((value, gradient), value_and_gradient(loss.expected, batch.exact()))
-    assert gradient is None or not gradient[~batch.logits.isfinite()].any()
 
 
 def laid_out(layout, shape=(12, 6)):

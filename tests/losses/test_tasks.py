@@ -13,10 +13,11 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import robustops as ro
-from tests.kernels.test_properties import SEEDS, SIZES, SPECIALS, assert_agree, lenient, plant
 from tests.support import oracle
+from tests.support.comparisons import assert_agree
 from tests.support.processes import run_on_ranks
 from tests.support.samples import FLOAT_TYPES
+from tests.support.strategies import SEEDS, SIZES, SPECIALS, lenient, plant
 
 TORCH = {"sigmoid": F.binary_cross_entropy_with_logits, "squared": F.mse_loss}
 ONE_GROUP = {

@@ -6,51 +6,10 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import robustops
 from tests.support import oracle
+from tests.support.comparisons import (
+    check_against_oracle,
+)
 from tests.support.samples import FLOAT_TYPES, SAMPLES, SMALL_SAMPLES, Sample, row_arguments
-
-# Relative to the largest value compared. A half-precision gradient adds its one rounding.
-ARITHMETIC_ERROR = {torch.float64: 1e-13, torch.float32: 4e-6}
-
-
-def assert_matches(actual, expected, device, least_scale=0):
-    """`least_scale` is for results that may all be small differences of larger terms."""
-    computed_in = torch.promote_types(actual.dtype, torch.float32)
-    limits = torch.finfo(actual.dtype)
-    # Triton's interpreter truncates to bfloat16, where hardware rounds.
-    truncates = robustops.backend_name() == "triton" and device.type == "cpu"
-    rounding = 0 if actual.dtype == computed_in else limits.eps * (1 if truncates else 0.5)
-    finite = expected.detach()[expected.isfinite()].abs()
-    atol = ARITHMETIC_ERROR[computed_in] * max(
-        least_scale, finite.max().item() if finite.numel() else 0
-    )
-    torch.testing.assert_close(
-        actual.double(), expected, rtol=rounding, atol=atol + limits.tiny * limits.eps
-    )
-
-
-def assert_same_value_and_gradient(inputs, actual, exact, expected):
-    assert actual.dtype == torch.promote_types(inputs.logits.dtype, torch.float32)
-    assert_matches(actual, expected, actual.device)
-    upstream = torch.rand_like(actual) + 0.5
-    (gradient,) = torch.autograd.grad(actual, inputs.logits, upstream)
-    assert gradient.dtype == inputs.logits.dtype
-    (wanted,) = torch.autograd.grad(expected, exact, upstream.double(), retain_graph=True)
-    assert_matches(gradient, wanted, actual.device)
-
-
-def check_against_oracle(inputs, reductions=("none", "mean")):
-    before = inputs.logits.detach().clone()
-    exact = before.double().requires_grad_()
-    rows = inputs.expected_rows(exact)
-    expected = {"none": rows, "sum": rows.sum(), "mean": rows.sum() / inputs.expected_divisor()}
-    for reduction in reductions:
-        assert_same_value_and_gradient(inputs, inputs.loss(reduction), exact, expected[reduction])
-    sums, counts = oracle.group_totals(rows, inputs.counted(), inputs.group, inputs.num_groups)
-    groups = inputs.group_loss()
-    assert torch.equal(groups.count, counts)
-    assert_matches(groups.sum, sums, sums.device)
-    assert_same_value_and_gradient(inputs, groups.mean, exact, sums / counts.clamp(min=1))
-    assert torch.equal(inputs.logits, before)
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
