@@ -3,7 +3,8 @@
 import ast
 import ctypes
 import re
-from collections import Counter
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from torch.testing import assert_close
 
 import robustops
 from robustops import GroupDROLoss, WeightAverage, cross_entropy
+from robustops.support import torch_private
 from robustops.support.assertions import require
 
 TESTS = Path(__file__).parent
@@ -32,59 +34,83 @@ TESTED_BY = {
     "test_another_use_that_autograd_would_miss": "_autograd _top_saved_tensors_default_hooks",
     "test_a_model_under_hooks_with_the_loss_outside": "_raw_saved_",
     "test_class_weights_changed_in_place_are_followed": "_version",
-    "test_averaged_spectral_norm_layers_have_a_norm_of_one": "_SpectralNorm _u",
+    "test_averaged_spectral_norm_layers_have_a_norm_of_one": "_SpectralNorm _u _v",
     "test_a_hooks_cached_weight_follows_the_average_and_comes_back": (
         "_forward_pre_hooks _tensor_name"
     ),
     "test_process_groups_and_dtensors": "_world",
-    "test_an_averager": "_process_group",
+    "test_a_bad_gradient_under_a_finite_loss_leaves_no_trace": "_foreach_norm",
+    "test_a_view_of_a_parameter_is_kept": "_base",
     "test_a_setting_that_loading_would_undo_is_refused": "_anneal_func_type _milestones",
-    "test_a_class_label_names_its_groups": "_get_dataloader _prepare_inputs",
     "test_a_gradient_penalty": "_is_zerotensor",
-    "test_every_batch_norm_and_no_other_layer_is_found": "_BatchNorm",
-    "test_a_modules_own_tables_stay_live": ("_non_persistent_buffers_set _parameters"),
+    "test_a_checkpoint_does_not_change_a_run_with_persistent_workers": "_iterator",
+    "test_a_modules_own_tables_stay_live": (
+        "_buffers _modules _non_persistent_buffers_set _parameters"
+    ),
     "test_wrappers_add_nothing_to_a_name": (
         "_checkpoint_wrapped_module _fsdp_wrapped_module _orig_mod"
     ),
     "test_state_goes_through_a_parent_module": "_load_from_state_dict _save_to_state_dict",
     "test_replicating_asks_the_criterion": "_replicate_for_data_parallel",
-    "test_batch_norm_is_estimated_on_the_batches_that_training_sees": "_on_before_batch_transfer",
-    "test_a_split_step_equals_the_unsplit_step": (
-        "_set_signature_columns_if_needed _signature_columns"
-    ),
 }
+FRAMEWORKS = {"_on_before_batch_transfer", "_prepare_inputs", "_signature_columns"}
+# Attributes of our own that are only ever written through `vars`, or that earlier releases stored.
+STORED = {"_packers", "_process_group"}
 
 
-def foreign_private_names():
-    """Those that the package reads but never defines, and the methods that it overrides."""
-    used, defined, methods, inherited = set(), set(), Counter(), set(dir(nn.Module))
-    for path in Path(robustops.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            match node:
-                case ast.ClassDef(name=name, body=body):
-                    defined.add(name)
-                    methods.update(each.name for each in body if isinstance(each, ast.FunctionDef))
-                case ast.FunctionDef(name=name) | ast.Name(name, ast.Store()):
-                    defined.add(name)
-                case ast.Attribute(attr=name, ctx=ast.Store()):
-                    defined.add(name)
-                case ast.JoinedStr(parts):
-                    defined.update(part.value for part in parts if isinstance(part, ast.Constant))
-                case ast.Attribute(ast.Call(ast.Name("super")), name):
-                    inherited.add(name)
-                case ast.Attribute(attr=name) | ast.Constant(str(name)):
-                    used.add(name)
-                case ast.alias(name) | ast.ImportFrom(str(name)):
-                    used.update(name.split("."))
-    # A method that overrides one of our own is defined at least twice.
-    names = (used - defined) | {name for name in inherited if methods[name] == 1}
-    return {name for name in names if re.fullmatch(r"_[A-Za-z]\w*", name)} - PUBLIC
+def foreign_private_names(tree, defined):
+    """Those that a file reads but the package never defines, and the methods that it overrides."""
+    used = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr=name, ctx=ast.Load()):
+                used.add(name)
+            case ast.Constant(str(text)) if re.fullmatch(r"torch[\w.]*:[\w.]+|_\w+", text):
+                used.update(re.split("[.:]", text))
+            case ast.alias(name) | ast.ImportFrom(str(name)):
+                used.update(name.split("."))
+            case ast.JoinedStr(parts):
+                defined = defined | {part.value for part in parts if isinstance(part, ast.Constant)}
+    return {name for name in used - defined - PUBLIC if re.fullmatch(r"_[A-Za-z]\w*", name)}
 
 
-def test_every_private_name_has_a_test():
-    assert foreign_private_names() == set(" ".join(TESTED_BY.values()).split())
+def test_every_private_name_is_in_one_file_and_has_a_test():
+    package = Path(robustops.__file__).parent
+    trees = {path: ast.parse(path.read_bytes()) for path in package.rglob("*.py")}
+    defined = set()
+    for node in (node for tree in trees.values() for node in ast.walk(tree)):
+        match node:
+            case ast.ClassDef(name=name) | ast.FunctionDef(name=name) | ast.Name(name, ast.Store()):
+                defined.add(name)
+            case ast.Attribute(attr=name, ctx=ast.Store()):
+                defined.add(name)
+    tested = set(" ".join(TESTED_BY.values()).split())
+    home = trees.pop(Path(torch_private.__file__))
+    assert foreign_private_names(home, set(vars(torch_private))) <= tested
+    found = {
+        path.relative_to(package).as_posix(): foreign_private_names(tree, defined)
+        for path, tree in trees.items()
+    }
+    # An adapter's framework has private names of its own.
+    strays = {
+        name: names - (FRAMEWORKS if name.startswith("integrations/") else STORED)
+        for name, names in found.items()
+    }
+    assert {name: names for name, names in strays.items() if names} == {}
     source = "".join(path.read_text(encoding="utf-8") for path in TESTS.rglob("test_*.py"))
     assert [test for test in TESTED_BY if f"def {test}(" not in source] == []
+
+
+def test_the_package_imports_without_them_and_names_one_that_is_missed():
+    code = """if True:
+        import torch, torch.nn.utils.prune
+        del torch._C._has_storage, torch._C._are_functorch_transforms_active, torch._assert_async
+        del torch._C._dynamo.guards.TensorGuards, torch.nn.utils.parametrizations._SpectralNorm
+        import robustops
+        robustops.cross_entropy(torch.zeros(1, 2), torch.tensor([0]))
+    """
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "robustops needs torch._C:_are_functorch_transforms_active" in error.splitlines()[-1]
 
 
 def batch():

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from robustops.support.dtypes import total_type
@@ -19,6 +18,7 @@ from robustops.support.modules import (
     without_parallel_wrapper,
 )
 from robustops.support.ranks import is_distributed, summed
+from robustops.support.torch_private import BatchNorm, children_of
 
 
 def freeze_batch_norm(model: nn.Module, frozen: bool = True) -> None:
@@ -120,7 +120,7 @@ def _layers(model: nn.Module) -> list[Any]:
     return [
         module
         for module in model.modules()
-        if isinstance(module, _BatchNorm) and module.track_running_stats
+        if isinstance(module, BatchNorm) and module.track_running_stats
     ]
 
 
@@ -141,10 +141,10 @@ def _freeze(layer: nn.Module) -> None:
 
 def _freeze_successor(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
     """`convert_sync_batchnorm` builds a new layer around the old one's tensors, in its place."""
-    if isinstance(layer, _BatchNorm):
-        old = parent._modules.get(name)
+    if isinstance(layer, BatchNorm):
+        old = children_of(parent).get(name)
         if (
-            isinstance(old, _BatchNorm)
+            isinstance(old, BatchNorm)
             and _is_frozen(old)
             and old.running_mean is layer.running_mean
         ):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from robustops.support.shards import is_sharded
+from robustops.support.torch_private import pre_hooks_of, pruned_name, spectral_vectors
 from robustops.support.writing import write
 
 # They start from the last update's vectors. torch takes 15 from random ones.
@@ -60,21 +60,20 @@ def preserved_caches(model: nn.Module) -> Iterator[None]:
 
 
 def _caching_hooks(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    for hook in module._forward_pre_hooks.values():
+    for hook in pre_hooks_of(module):
         if isinstance(hook, SpectralNorm | WeightNorm):
             yield hook.name, hook
         elif isinstance(hook, BasePruningMethod):
-            yield hook._tensor_name, hook
+            yield pruned_name(hook), hook
 
 
 def _align_chain(steps: list[Any], originals: list[Any]) -> None:
     for position, step in enumerate(steps):
-        # A weight of one dimension is normalised exactly, and has no vectors.
-        if isinstance(step, _SpectralNorm) and hasattr(step, "_u"):
+        if vectors := spectral_vectors(step):
             inputs = list(map(_whole, originals))
             for earlier in steps[:position]:
                 inputs = [earlier(*inputs)]
-            _align(inputs[0], step._u, step._v, step.dim, step.eps)
+            _align(inputs[0], vectors[0], vectors[1], step.dim, step.eps)
 
 
 def _align(weight: Tensor, u: Tensor, v: Tensor, dim: int, eps: float) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import repeat
-from operator import attrgetter, getitem, is_
+from operator import getitem, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,14 @@ from torch import Tensor, nn
 
 from robustops.ops.average_plan import AVERAGED_TYPES
 from robustops.support.modules import PARALLEL_WRAPPERS, check_is_module, fsdp_modules
+from robustops.support.torch_private import (
+    WRAPPED_NAMES,
+    buffers_of,
+    children_of,
+    parameters_of,
+    unsaved_buffers_of,
+)
 
-# Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
-_WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # Any other buffer may be a mask, a unit vector or a codebook, of which a mean is none.
 _RUNNING_STATISTIC = re.compile(r"(running|moving)_(mean|var|variance|std)$")
 
@@ -63,16 +68,19 @@ class ModelTensors:
         self.root, self.modules = model, dict(named_modules)
         self._sharded_modules = fsdp_modules(model)
         self.reshard()
-        self._parents = [module for module in modules if module._modules]
-        self._children = [dict(module._modules) for module in self._parents]
-        self._holders: list[Any] = [each._modules for each in modules if not each._modules]
+        self._parents = [module for module in modules if children_of(module)]
+        self._children = [dict(children_of(module)) for module in self._parents]
+        self._holders: list[Any] = [children_of(each) for each in modules if not children_of(each)]
         empty = []
         self.slots: dict[str, Slot] = {}
         for prefix, module in named_modules:
-            for holder, is_parameter in ((module._parameters, True), (module._buffers, False)):
+            for holder, is_parameter in (
+                (parameters_of(module), True),
+                (buffers_of(module), False),
+            ):
                 self._holders.append(holder)
                 for key, tensor in holder.items():
-                    is_persistent = key not in module._non_persistent_buffers_set
+                    is_persistent = key not in unsaved_buffers_of(module)
                     slot = Slot(holder, key, is_parameter, is_persistent)
                     if tensor is None:
                         empty.append(slot)
@@ -85,7 +93,7 @@ class ModelTensors:
         """Whether the model still has the same modules and slots."""
         self.reshard()
         return (
-            list(map(attrgetter("_modules"), self._parents)) == self._children
+            list(map(children_of, self._parents)) == self._children
             and sum(map(len, self._holders)) == self._size
             and all(map(is_, self._empty.tensors(), repeat(None)))
         )
@@ -122,7 +130,7 @@ def listed(names: list[str]) -> str:
 
 def _named_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     yield prefix, module
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None:
-            is_wrapper = name in _WRAPPED_NAMES or isinstance(module, PARALLEL_WRAPPERS)
+            is_wrapper = name in WRAPPED_NAMES or isinstance(module, PARALLEL_WRAPPERS)
             yield from _named_modules(child, prefix if is_wrapper else f"{prefix}{name}.")

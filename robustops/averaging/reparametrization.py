@@ -10,6 +10,7 @@ from torch import Tensor
 from robustops.averaging.matching import Names
 from robustops.averaging.mean import Mean
 from robustops.averaging.model_tensors import ModelTensors
+from robustops.support.torch_private import SPECTRAL_VECTORS
 
 # The new names, and what gives their averages from a mean's tensors.
 type Successors = tuple[list[str], Callable[[Mapping[str, Tensor]], Sequence[Tensor]]]
@@ -94,7 +95,7 @@ def _originals(model: ModelTensors, prefix: str, owner: str) -> Successors:
     inverted = [step for step in model.modules[prefix].children() if hasattr(step, "right_inverse")]
     # An inverse may rewrite its module's own tensors, as `orthogonal` does its base. The originals
     # then mean nothing without those, and join the average as new tensors do.
-    if any(set(step.state_dict()) - {"_u", "_v"} for step in inverted):
+    if any(set(step.state_dict()) - set(SPECTRAL_VECTORS) for step in inverted):
         return [], lambda tensors: []
     names = [name for name in model.slots if name.startswith(f"{prefix}original")]
 

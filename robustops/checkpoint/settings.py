@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from robustops.losses.criterion import Criterion
+from robustops.support.torch_private import SCHEDULER_SETTINGS
 
 type Settings = dict[str, Any]
 
 # What torch's schedulers keep in their state dicts and never move.
 SCHEDULER_SETTINGS = (
     *("T_max", "T_0", "T_mult", "total_steps", "total_iters", "step_size", "power"),
-    *("gamma", "factor", "start_factor", "end_factor", "eta_min", "milestones", "_milestones"),
+    *("gamma", "factor", "start_factor", "end_factor", "eta_min", "milestones"),
     *("patience", "mode", "threshold", "threshold_mode", "cooldown", "min_lrs", "eps"),
-    *("max_lrs", "total_size", "step_ratio", "scale_mode", "end_step", "_anneal_func_type"),
+    *("max_lrs", "total_size", "step_ratio", "scale_mode", "end_step"),
+    *SCHEDULER_SETTINGS,
 )
 # These choose how a step is computed, and may differ between machines.
 _NO_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
-_WRAPPERS = r"module(\.|$)(_orig_mod(\.|$))?"
+from robustops.support.torch_private import COMPILED_NAME
+
+_WRAPPERS = rf"module(\.|$)({COMPILED_NAME}(\.|$))?"
 
 
 def without_data_parallel(

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from robustops.support.torch_private import IDLE_LOADER
+
 
 def sampler_of(loader: Any) -> Any:
     """The sampler of a loader's rows, also where it is inside a batch sampler; or None."""
@@ -33,7 +35,7 @@ def indices_of(loader: DataLoader) -> Any:
 
 def with_indices(loader: DataLoader, indices: Any, **attributes: Any) -> DataLoader:
     # Persistent workers that have started would go on reading the old indices.
-    return _altered(loader, **{_index_source(loader): indices}, _iterator=None, **attributes)
+    return _altered(loader, **{_index_source(loader): indices}, **IDLE_LOADER, **attributes)
 
 
 def for_one_batch(loader: DataLoader, rows: list[Any]) -> DataLoader:

@@ -13,6 +13,7 @@ from robustops.losses.row_functions import Function
 from robustops.losses.state import StateModule
 from robustops.ops.rows import check_label_smoothing
 from robustops.support.process_groups import ProcessGroupAttribute
+from robustops.support.torch_private import is_registered
 
 type Loss = Literal["softmax", "sigmoid", "squared"] | Function
 
@@ -157,5 +158,5 @@ class Criterion(StateModule):
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Version 0.2.0 knew one loss. A copy is in no accumulate().
-        earlier = {} if "loss" in state.get("_modules", ()) else {"loss": "softmax"}
+        earlier = {} if is_registered("loss", state) else {"loss": "softmax"}
         super().__setstate__({**earlier, **state, "_split": None})

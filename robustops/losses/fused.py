@@ -15,6 +15,7 @@ from robustops.ops.elements import along, as_cycle, by_row, expanded, like_input
 from robustops.ops.rows import as_chain, check_class_vector, refuse_one_class, split_curriculum
 from robustops.support.dtypes import compute_type
 from robustops.support.numbers import as_float_tensor
+from robustops.support.torch_private import is_registered
 
 _ONE_OUTPUT_REMEDY = 'pass loss="sigmoid" for one logit, or loss="squared" for a regression'
 
@@ -257,7 +258,7 @@ class FusedCriterion(Criterion):
 
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
-        earlier = {} if "pos_weight" in state["_parameters"] else {"pos_weight": None}
+        earlier = {} if is_registered("pos_weight", state) else {"pos_weight": None}
         super().__setstate__({**earlier, **state})
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from robustops.support.counts import as_vector
 from robustops.support.dtypes import total_type
+from robustops.support.torch_private import version_of
 
 # The tensors that a user may still hold, and change in place.
 _USERS_OWN = ("weight", "pos_weight", "logit_offset", "target_margin", "row_weight")
@@ -56,9 +57,9 @@ class StateModule(nn.Module):
             self._move_to(input.device)
         if self._sources and not torch.compiler.is_compiling():
             for name, (source, version) in list(self._sources.items()):
-                if source._version != version:
+                if version_of(source) != version:
                     getattr(self, name).copy_(source)
-                    self._sources[name] = source, source._version
+                    self._sources[name] = source, version_of(source)
 
     def _move_to(self, device: torch.device) -> None:
         is_eager = not torch.compiler.is_compiling()
@@ -74,7 +75,7 @@ class StateModule(nn.Module):
                 is_inference = is_eager and tensor.is_inference()
                 moved = self.__dict__[name] = tensor.to(device, dtype, copy=is_inference)
                 if is_eager and moved is not tensor and not is_inference and name in _USERS_OWN:
-                    self._sources.setdefault(name, (tensor, tensor._version))
+                    self._sources.setdefault(name, (tensor, version_of(tensor)))
         self._device = device
 
     @override

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from robustops import kernels
 from robustops.kernels.memory import check_stored, may_overlap_itself, varying_dimensions
 from robustops.kernels.reference.average import Launch, Span, Weight, average_positions
 from robustops.support.dtypes import FLOAT_TYPES
+from robustops.support.torch_private import tensor_guards
 
 AVERAGED_TYPES = (*FLOAT_TYPES, torch.complex64, torch.complex128)
 NO_DITHER = 1.0
@@ -26,9 +26,8 @@ class Fingerprint:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        # torch.compile's own check of class, dtype, device, shape, strides and flags. Reading
-        # those from Python would take longer than averaging a small model.
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        # Reading the tensors' layouts from Python would take longer than averaging a small model.
+        self._guards = tensor_guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._memory = _memory(tensors)
 
     def matches(self, tensors: Sequence[Tensor]) -> bool:

@@ -24,6 +24,7 @@ from robustops.ops.plans import known_plan, planned
 from robustops.ops.route import Route, register, route
 from robustops.ops.rows import check_rows, with_curriculum_tensor
 from robustops.support.dtypes import compute_type, total_type
+from robustops.support.torch_private import has_storage, is_zero_tensor
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -155,7 +156,7 @@ def input_gradient(
     """The backward pass, by a route of its own: it can be traced or differentiated alone."""
     way = route((upstream, batch.input))
     # A batch of upstream gradients, as from is_grads_batched, has no storage.
-    if torch.is_grad_enabled() or way is Route.REFERENCE or not torch._C._has_storage(upstream):
+    if torch.is_grad_enabled() or way is Route.REFERENCE or not has_storage(upstream):
         return reference.gradient_of(batch, upstream, coefficient)
     family = family_of(batch)
     if way is Route.REGISTERED:
@@ -163,7 +164,7 @@ def input_gradient(
         upstream = upstream.expand(upstream_shape(batch))
         return family.backward_op(*family.arguments(batch), saved, upstream)
     # The derivative of sgn, and so the second of abs, is a zero tensor without memory.
-    if upstream.is_neg() or upstream._is_zerotensor():
+    if upstream.is_neg() or is_zero_tensor(upstream):
         upstream = upstream.clone()
     if plan is None or not plan.reads_any_signature:
         plan = known_plan(batch) or planned(_rechecked(family, batch))

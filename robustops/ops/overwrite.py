@@ -6,16 +6,12 @@ from torch.autograd.graph import Node
 
 from robustops.kernels.interface import Operands
 from robustops.kernels.memory import may_overlap, may_overlap_itself
-
-
-def has_saving_hooks() -> bool:
-    """Whether saved tensors go through hooks now, as in checkpointing and offloading."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+from robustops.support.torch_private import base_of, has_saving_hooks, saved_by
 
 
 def can_overwrite(logits: Tensor) -> bool:
     """Whether autograd would notice another use of the logits, and they are no model's weights."""
-    base = logits if logits._base is None else logits._base
+    base = base_of(logits)
     return not (
         isinstance(base, torch.nn.Parameter)
         # Under hooks, autograd checks no versions.
@@ -41,12 +37,7 @@ def spare_memory(batch: Operands) -> Tensor | None:
 def _was_made_under_hooks(node: Node | None) -> bool:
     """Whether the last op before the logits that saved anything did so through hooks."""
     while node is not None:
-        saved = []
-        for name in dir(node):
-            if name.startswith("_raw_saved_"):
-                value = getattr(node, name)
-                saved += value if isinstance(value, tuple) else [value]
-        if saved:
+        if saved := list(saved_by(node)):
             return any(tensor.unpack_hook is not None for tensor in saved)
         node = next((parent for parent, _ in node.next_functions if parent is not None), None)
     return False

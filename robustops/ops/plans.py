@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch._C import _has_storage
 
 from robustops import kernels
 from robustops.kernels.interface import Operands, Plan
 from robustops.ops.route import are_plain
+from robustops.support.torch_private import has_storage
 
 _MOST_PLANS = 1024
 
@@ -25,7 +25,7 @@ def signature(batch: Operands) -> tuple[Any, ...]:
             else (type(x), x.dtype, x.shape, x.stride(), x.device, x.requires_grad)
         )
         # Negated lazily, sparse, or left over from torch.func: the checks must see it.
-        if x is not None and (x.is_neg() or not _has_storage(x)):
+        if x is not None and (x.is_neg() or not has_storage(x)):
             key.append("unusual")
     return tuple(key)
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from robustops.support.torch_private import has_dispatch_mode, is_transformed
 
 _LIBRARY = torch.library.Library("robustops", "FRAGMENT")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -26,7 +25,7 @@ class Route(enum.Enum):
 
 def route(tensors: Sequence[Tensor | None], constants: Sequence[Tensor | None] = ()) -> Route:
     """The route of a call on `tensors`. The kernels give `constants`, among them, no gradient."""
-    if _is_transformed():
+    if is_transformed():
         return Route.REFERENCE
     if torch.is_grad_enabled():
         for tensor in constants:
@@ -44,18 +43,7 @@ def are_plain(tensors: Sequence[Tensor | None]) -> bool:
 
 def is_watched() -> bool:
     """Whether the context alone rules out the direct route."""
-    return (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack() > 0
-        # A pre-dispatch mode is not on the stack.
-        or is_in_torch_dispatch_mode()
-        or _is_transformed()
-    )
-
-
-def _is_transformed() -> bool:
-    """Whether a torch.func transform or forward-mode AD is active."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_dynamo_compiling() or has_dispatch_mode() or is_transformed()
 
 
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

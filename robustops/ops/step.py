@@ -13,13 +13,14 @@ from robustops.ops import heads
 from robustops.ops.dtensors import run_sharded
 from robustops.ops.elements import check_elements
 from robustops.ops.family import family_of, input_gradient
-from robustops.ops.overwrite import can_overwrite, has_saving_hooks
+from robustops.ops.overwrite import can_overwrite
 from robustops.ops.plans import known_plan, planned
 from robustops.ops.route import Route, is_watched, route
 from robustops.ops.rows import check_rows
 from robustops.ops.small_steps import is_small_compiled_step, run_small_step
 from robustops.support.dtypes import compute_type
 from robustops.support.shards import is_sharded
+from robustops.support.torch_private import has_saving_hooks, has_storage
 
 # Adds the totals of all ranks, in place.
 type Exchange = Callable[[Tensor], object]
@@ -75,7 +76,7 @@ def _forward(
 
 
 def _is_plain_backward(upstream: Tensor) -> bool:
-    is_plain = type(upstream) is Tensor and torch._C._has_storage(upstream)
+    is_plain = type(upstream) is Tensor and has_storage(upstream)
     return is_plain and not (torch.is_grad_enabled() or is_watched())
 
 

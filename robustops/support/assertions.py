@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from robustops.support.torch_private import assert_on_device
+
 
 def can_read(tensor: Tensor) -> bool:
     """Whether Python may look at the values without a wait or a graph break."""
@@ -12,16 +14,16 @@ def can_read(tensor: Tensor) -> bool:
 def require(condition: Tensor, message: str) -> None:
     """Raise ValueError now if `condition` can be read, and otherwise assert on its device."""
     if not can_read(condition):
-        _assert_on_device(condition, message)
+        _assert_all(condition, message)
     elif not torch.func.debug_unwrap(condition).all():
         raise ValueError(message)
 
 
-def _assert_on_device(condition: Tensor, message: str) -> None:
+def _assert_all(condition: Tensor, message: str) -> None:
     if not torch.compiler.is_compiling():
         # vmap has no rule for the assertion.
         condition = torch.func.debug_unwrap(condition)
-    torch._assert_async(condition.all(), message)
+    assert_on_device(condition.all(), message)
 
 
 def checked_ids(ids: Tensor, counted: Tensor | None, limit: int, name: str) -> Tensor:
@@ -36,5 +38,5 @@ def checked_ids(ids: Tensor, counted: Tensor | None, limit: int, name: str) -> T
                 )
         return ids
     is_valid = (ids >= 0) & (ids < limit)
-    _assert_on_device(is_valid, f"{name} holds an id outside the valid range")
+    _assert_all(is_valid, f"{name} holds an id outside the valid range")
     return torch.where(is_valid, ids, 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from robustops.support.torch_private import COMPILED_NAME
 from robustops.support.writing import Bits
 
 type Modes = list[tuple[nn.Module, bool]]
@@ -20,7 +21,7 @@ def check_is_module(model: object) -> None:
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
-    return dict(model.named_children()).get("_orig_mod", model)
+    return dict(model.named_children()).get(COMPILED_NAME, model)
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:

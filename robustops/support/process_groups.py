@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
+from robustops.support.torch_private import process_groups
+
 
 class ProcessGroupAttribute:
     """Declared in a class body, it is read and assigned like a plain attribute.
@@ -54,7 +56,7 @@ class GroupReference:
         return self.group
 
     def _candidates(self) -> list[Self]:
-        groups = dist.distributed_c10d._world.pg_group_ranks
+        groups = process_groups()
         own = [self.to(group) for group in groups if isinstance(group, dist.ProcessGroup)]
         if found := [each for each in own if sorted(each.ranks) == sorted(self.ranks)]:
             return found

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from robustops.support import ranks
 from robustops.support.shards import local_shard
 from robustops.support.statistics import Statistics, is_finite
+from robustops.support.torch_private import norms
 
 _MOST_IN_A_ROW, _MOST_AT_THE_END = 10, 3
 # Enough for a loss scale to fall from 2^16 to 2^-16.
@@ -137,7 +138,7 @@ class Guard:
         """A number that is finite if the tensors and their squares, which Adam keeps, are."""
         tensors = list(map(_values, tensors))
         if self._device.type == "cpu" and tensors:  # get_total_norm would slow a small model's step
-            return sum(map(Tensor.item, torch._foreach_norm(tensors)))
+            return sum(map(Tensor.item, norms(tensors)))
         norm = nn.utils.get_total_norm(tensors)
         return norm.to(self._device, non_blocking=True)
 
