@@ -1,8 +1,9 @@
 """What every weight averager does: update, swap in, copy out, save and load."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -13,13 +14,13 @@ from robustops.averaging.binding import Binding
 from robustops.averaging.derived import preserved_caches, rederive
 from robustops.averaging.finite import check_finite
 from robustops.averaging.mean import Mean, combined, dither, laid_out_like
-from robustops.averaging.merging import preserved_merges, unmerged
 from robustops.averaging.model_tensors import ModelTensors
 from robustops.averaging.reparametrization import carry_over, sharpen_masks
 from robustops.averaging.state import FORMAT_VERSION, check_header, load_means, save_means
-from robustops.support.modules import check_is_module, merge_targets
+from robustops.support.backups import Backup, write
+from robustops.support.modes import merge_targets, preserved_merges, unmerged
+from robustops.support.modules import check_is_module
 from robustops.support.shards import local_shard
-from robustops.support.writing import Backup, write
 
 
 class Averager(ABC):
@@ -36,7 +37,7 @@ class Averager(ABC):
         check_is_module(model)
         self.model = model
         self.num_updates = 0
-        self._names: matching.Names = {}
+        self._names: matching.Owners = {}
         self._open = Mean()
         self._closed: list[Mean] = []
         self._closed_device: torch.device | None = None
@@ -81,7 +82,7 @@ class Averager(ABC):
         ]
         with preserved_caches(self.model), preserved_merges(self.model), ExitStack() as on_exit:
             with unmerged(self.model):
-                on_exit.callback(self._restore, model, Backup(slots), self._is_applied)
+                on_exit.callback(self._restore, model, Backup(places=slots), self._is_applied)
                 self._is_applied = True
                 self._write(means, model)
             yield self.model
@@ -121,6 +122,9 @@ class Averager(ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_format": 1, **state})
+
+    def _prepare_undo(self) -> Callable[[], None]:
+        return partial(vars(self).update, {**vars(self), "_binding": None})
 
     @abstractmethod
     def _weight(self) -> float:

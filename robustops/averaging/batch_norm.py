@@ -10,13 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from robustops.support.dtypes import total_type
-from robustops.support.modules import (
-    check_is_module,
-    modes_of,
-    preserved_modes,
-    set_modes,
-    without_parallel_wrapper,
-)
+from robustops.support.modes import modes_of, preserved_modes, set_modes
+from robustops.support.modules import check_is_module, without_parallel_wrapper
 from robustops.support.ranks import is_distributed, summed
 from robustops.support.torch_private import BatchNorm, children_of
 

@@ -6,11 +6,11 @@ from operator import attrgetter, is_
 import torch
 from torch import Tensor, nn
 
-from robustops.averaging.matching import Names
+from robustops.averaging.matching import Owners
 from robustops.averaging.mean import Mean
 from robustops.averaging.model_tensors import ModelTensors, Reader
 from robustops.ops.average_plan import NO_DITHER, Fingerprint, Plan
-from robustops.support.modules import merge_targets
+from robustops.support.modes import merge_targets
 from robustops.support.shards import is_sharded, local_shard
 
 
@@ -18,7 +18,7 @@ class Binding:
     """Holds none of the model's tensors, so a model that is moved frees its old memory."""
 
     def __init__(
-        self, model: ModelTensors, names: Names, mean: Mean, never_merged: Collection[nn.Module]
+        self, model: ModelTensors, names: Owners, mean: Mean, never_merged: Collection[nn.Module]
     ) -> None:
         slots = model.slots
         blended = [name for name in mean.tensors if not slots[name].is_copied]

@@ -12,9 +12,9 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from robustops.support.backups import write
 from robustops.support.shards import is_sharded
 from robustops.support.torch_private import pre_hooks_of, pruned_name, spectral_vectors
-from robustops.support.writing import write
 
 # They start from the last update's vectors. torch takes 15 from random ones.
 _POWER_ITERATIONS = 50

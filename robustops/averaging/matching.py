@@ -11,15 +11,15 @@ from robustops.support.shards import local_shard, sharding
 
 # For each parameter and persistent buffer: the name under which its average is stored, which
 # tied tensors share, or None if it is not averaged.
-type Names = dict[str, str | None]
+type Owners = dict[str, str | None]
 
 
-def extended_names(model: ModelTensors, names: Names) -> Names:
+def extended_names(model: ModelTensors, names: Owners) -> Owners:
     """`names`, brought up to date with what has been added, unfrozen or untied."""
     model.require(name for name, stored in names.items() if stored)
     tensors = {name: slot.tensor for name, slot in model.slots.items() if slot.is_persistent}
     owners = {id(tensors[name]): name for name, stored in names.items() if stored == name}
-    extended: Names = {}
+    extended: Owners = {}
     for name, tensor in tensors.items():
         if names.get(name) == name:
             extended[name] = name
@@ -30,7 +30,7 @@ def extended_names(model: ModelTensors, names: Names) -> Names:
     return extended
 
 
-def check_names(model: ModelTensors, names: Names) -> None:
+def check_names(model: ModelTensors, names: Owners) -> None:
     """Check that an average with these names can be written into the model."""
     model.require(name for name, stored in names.items() if stored)
     tensors = {name: model.slots[name].tensor for name, stored in names.items() if stored}

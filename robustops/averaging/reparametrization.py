@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustops.averaging.matching import Names
+from robustops.averaging.matching import Owners
 from robustops.averaging.mean import Mean
 from robustops.averaging.model_tensors import ModelTensors
 from robustops.support.torch_private import SPECTRAL_VECTORS
@@ -16,7 +16,7 @@ from robustops.support.torch_private import SPECTRAL_VECTORS
 type Successors = tuple[list[str], Callable[[Mapping[str, Tensor]], Sequence[Tensor]]]
 
 
-def carry_over(model: ModelTensors, names: Names, means: Sequence[Mean]) -> Names | None:
+def carry_over(model: ModelTensors, names: Owners, means: Sequence[Mean]) -> Owners | None:
     """Rewrite the means and return their new names, if tensors are gone and all have successors."""
     stored = {name: owner for name, owner in names.items() if owner}
     if all(name in model.slots for name in stored):
@@ -26,7 +26,7 @@ def carry_over(model: ModelTensors, names: Names, means: Sequence[Mean]) -> Name
     if len(successors) < len(found):
         return None
 
-    renamed: Names = {name: None for name in names if name not in stored}
+    renamed: Owners = {name: None for name in names if name not in stored}
     owners: dict[tuple[int, str], str] = {}
     for name, (new_names, _) in successors.items():
         for new in new_names:

@@ -30,7 +30,7 @@ def check_header(state: Mapping[str, Any], kind: str) -> None:
 
 @torch.no_grad()
 def save_means(
-    model: ModelTensors, names: matching.Names, means: list[Mean], most_means: int
+    model: ModelTensors, names: matching.Owners, means: list[Mean], most_means: int
 ) -> dict[str, Any]:
     # torch.distributed.checkpoint loads into the state of a new averager, and only what that has
     # room for. So a sharded model's state has every mean that there can be, used or not.
@@ -65,7 +65,7 @@ def save_means(
 @torch.no_grad()
 def load_means(
     model: ModelTensors, state: Mapping[str, Any], closed_device: torch.device | None
-) -> tuple[matching.Names, list[Mean]]:
+) -> tuple[matching.Owners, list[Mean]]:
     """Check the stored means against the model and copy them. The first is the open one."""
     if state["num_updates"] == 0:
         return {}, [Mean()]

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustops.averaging import Averager
 from robustops.checkpoint.file import CheckpointError, read
-from robustops.checkpoint.settings import is_criterion
+from robustops.support.roles import FollowsModel, is_criterion
 from robustops.support.trees import named_leaves
 
 # An OrderedDict is a module's state dict, given as a plain value.
-_WEIGHTS = (nn.Module, torch.optim.Optimizer, Averager, OrderedDict)
+_WEIGHTS = (nn.Module, torch.optim.Optimizer, FollowsModel, OrderedDict)
 
 
 def check_no_worse(path: Path, parts: dict[str, Any], states: list[dict[str, Any]]) -> None:

@@ -1,27 +1,27 @@
 """Checkpoints: the parts of a run in one file, restored all together or not at all."""
 
-import copy
 import math
 import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from robustops.averaging import Averager
 from robustops.checkpoint.file import CheckpointError, claimed, located, read, write
 from robustops.checkpoint.health import check_no_worse
-from robustops.checkpoint.settings import first_difference, is_criterion, undone_by_loading
+from robustops.checkpoint.settings import first_difference, undone_by_loading
 from robustops.checkpoint.sharding import gather_states, meshes_of, restore_shards, sharded_as
 from robustops.checkpoint.upgrade import without_data_parallel
-from robustops.checkpoint.values import decoded, encoded, is_same
+from robustops.checkpoint.values import decoded, encoded, is_same, kind_of
 from robustops.support import ranks
 from robustops.support.parallel import unwrap
 from robustops.support.randomness import RandomState
+from robustops.support.roles import FollowsModel, is_criterion
 from robustops.support.trees import on_host, snapshot
 
 _RANDOM = "random state"
@@ -135,7 +135,7 @@ def restore_parts(
                     part.load_state_dict(sharded_as(state[name], part.state_dict()))
                 else:
                     # An averager makes its own copy, on whichever device it keeps each mean.
-                    to_host = isinstance(part, Averager)
+                    to_host = isinstance(part, FollowsModel)
                     part.load_state_dict(
                         restore_shards(state[name], content["shards"], meshes, to_host=to_host)
                     )
@@ -175,7 +175,7 @@ def _is_resuming(parts: dict[str, Any], kinds: dict[str, str]) -> bool:
 
 
 def _holds_weights(part: Any) -> bool:
-    return isinstance(part, nn.Module | Averager)
+    return isinstance(part, nn.Module | FollowsModel)
 
 
 def _kind(part: Any) -> str:
@@ -183,15 +183,14 @@ def _kind(part: Any) -> str:
 
     It is stored and compared as text, so its wording is part of the format.
     """
-    kind = type(part).__name__
+    kind = kind_of(part)
     if isinstance(part, Optimizer):
         # An optimiser takes any state of the right length, and fails at its next step.
         shapes = [[tuple(p.shape) for p in group["params"]] for group in part.param_groups]
         size = sum(math.prod(shape) for group in shapes for shape in group)
         checksum = zlib.crc32(repr(shapes).encode())
         return f"{kind} over {size:,} weights (parameter shapes {checksum:08x})"
-    # FSDP renames the class of the module that it shards.
-    return kind.removeprefix("FSDP")
+    return kind
 
 
 def _own_state(content: dict[str, Any], path: Path, stateful: dict[str, Any]) -> dict[str, Any]:
@@ -209,25 +208,22 @@ def _own_state(content: dict[str, Any], path: Path, stateful: dict[str, Any]) ->
 def _live_tensors(part: Any) -> Any:
     if isinstance(part, Optimizer):
         return part.param_groups
-    return (part.model if isinstance(part, Averager) else part).state_dict()
+    return (part.model if isinstance(part, FollowsModel) else part).state_dict()
 
 
 @contextmanager
 def _undone_on_error(part: Any) -> Iterator[None]:
     # An optimiser and an averager load into new tensors, so their old ones need no copy.
-    if isinstance(part, Averager):
-        before = vars(copy.copy(part))
+    if isinstance(part, FollowsModel):
+        undo = part._prepare_undo()
     elif type(part).__module__.startswith("torch.optim.") and isinstance(part, Optimizer):
-        before = part.state_dict()
+        undo = partial(part.load_state_dict, part.state_dict())
     else:
-        before = on_host(part.state_dict())
+        undo = partial(part.load_state_dict, on_host(part.state_dict()))
     try:
         yield
     except BaseException:
-        if isinstance(part, Averager):
-            vars(part).update(before)
-        else:
-            part.load_state_dict(before)
+        undo()
         raise
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from robustops.losses.criterion import Criterion
+from robustops.support.roles import is_criterion
 from robustops.support.torch_private import SCHEDULER_SETTINGS
 
 type Settings = dict[str, Any]
@@ -86,10 +86,6 @@ def undone_by_loading(part: Any) -> Settings:
             if name.rpartition(".")[2] in ("weight", "pos_weight")
         }
     return {}
-
-
-def is_criterion(part: Any) -> bool:
-    return isinstance(part, Criterion) or type(part).__module__ == nn.modules.loss.__name__
 
 
 def fixed_tensors(criterion: nn.Module) -> dict[str, Tensor]:

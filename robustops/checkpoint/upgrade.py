@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from robustops.checkpoint.values import kind_of
 from robustops.support.torch_private import COMPILED_NAME
 
 _WRAPPERS = rf"module(\.|$)({COMPILED_NAME}(\.|$))?"
@@ -20,13 +21,13 @@ def without_data_parallel(
     for name, part in parts.items():
         if kinds.get(name) == "DataParallel" and isinstance(part, nn.Module):
             # The file does not name the class inside, so only the keys and shapes can be checked.
-            kinds[name] = type(part).__name__.removeprefix("FSDP")
+            kinds[name] = kind_of(part)
             state[name] = _renamed(state[name], "")
             if name == "model" and kinds.get("selection") == "Selection":
                 state["last_weights"] = _renamed(state["last_weights"], "")
                 best = _renamed(state["selection"]["weights"], "")
                 state["selection"] = state["selection"] | {"weights": best}
-        elif name == "biased_models" and kinds.get(name) == type(part).__name__ == "ModuleList":
+        elif name == "biased_models" and kinds.get(name) == kind_of(part) == "ModuleList":
             for number, model in enumerate(part):
                 if not hasattr(model, "module"):
                     state[name] = _renamed(state[name], f"{number}.")

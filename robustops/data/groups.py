@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robustops.checkpoint.values import stored_as
 from robustops.data.columns import as_array, category_order, columns_of, missing_value
 
 MAX_GROUPS = 1_000_000
 type Names = Sequence[Any] | Mapping[int, Any]
 
 
+@stored_as("robustops_groups")
 @dataclass(frozen=True, eq=False)
 class Groups:
     """One group for each combination of the columns' values. Made by `make_groups`.

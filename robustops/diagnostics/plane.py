@@ -13,7 +13,7 @@ lazy from matplotlib.axes import Axes
 from robustops.diagnostics.display import axes, plain, progress_bar, table
 from robustops.diagnostics.runs import back_up, movable
 from robustops.diagnostics.weights import LossFunction, assign, flatten, length, loss_at
-from robustops.support.modules import modes_of, preserved_modes, set_modes
+from robustops.support.modes import modes_of, preserved_modes, set_modes
 
 type Checkpoint = nn.Module | Mapping[str, Tensor]
 

@@ -10,15 +10,15 @@ from torch import nn
 
 from robustops.averaging.model_tensors import ModelTensors
 from robustops.diagnostics.seeds import seeded
-from robustops.support.modules import preserved_modes
-from robustops.support.writing import Backup, holds
+from robustops.support.backups import Backup, holds
+from robustops.support.modes import preserved_modes
 
 type Train = Callable[[Any, Any], object]
 """`train(model, data)` builds its own optimiser and trains `model` in place."""
 
 
 def back_up(model: nn.Module) -> Backup:
-    return Backup(ModelTensors(model).slots.values())
+    return Backup(places=ModelTensors(model).slots.values())
 
 
 @contextmanager

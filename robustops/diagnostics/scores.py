@@ -12,7 +12,7 @@ from robustops.diagnostics.data import Data, batches
 from robustops.diagnostics.seeds import seeded
 from robustops.evaluation import Evaluation, evaluate
 from robustops.evaluation.scoring import RowLoss
-from robustops.support.modules import preserved_modes
+from robustops.support.modes import preserved_modes
 
 type Score = Callable[[Any, Any], float]
 """`score(model, data)` returns one number."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from robustops.diagnostics.fastfood import Fastfood
 from robustops.diagnostics.seeds import make_generator
 from robustops.diagnostics.weights import assign, slots, unflatten
-from robustops.support.modules import acts_on_mode, modes_of, set_modes
+from robustops.support.modes import acts_on_mode, modes_of, set_modes
 
 type Projection = Literal["fastfood", "dense"]
 

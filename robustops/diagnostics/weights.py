@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robustops.diagnostics.seeds import seeded
-from robustops.support.writing import write
+from robustops.support.backups import write
 
 type LossFunction = Callable[[Any], Tensor | float]
 

@@ -16,7 +16,8 @@ from robustops.evaluation.metrics import GroupMetrics
 from robustops.evaluation.results import Evaluation
 from robustops.evaluation.scoring import RowLoss
 from robustops.support import parallel, ranks
-from robustops.support.modules import preserved_modes, without_parallel_wrapper
+from robustops.support.modes import preserved_modes
+from robustops.support.modules import without_parallel_wrapper
 from robustops.support.randomness import RandomState
 
 

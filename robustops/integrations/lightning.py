@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from robustops.averaging import SWAD, update_batch_norm
 from robustops.checkpoint.parts import CheckpointError
 from robustops.integrations.monitors import Mode, as_loss, mode_of
-from robustops.integrations.trials import undisturbed
+from robustops.support.backups import undisturbed
 from robustops.support.process_groups import ProcessGroupAttribute
 
 __all__ = ["SWADCallback"]

@@ -18,8 +18,8 @@ from robustops.integrations.transformers_models import (
     logits_of,
     router_loss,
 )
-from robustops.integrations.trials import undisturbed
 from robustops.ops.cross_entropy import cross_entropy
+from robustops.support.backups import undisturbed
 
 
 class StandardLoss(NamedTuple):

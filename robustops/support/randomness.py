@@ -12,6 +12,8 @@ import torch
 class RandomState:
     """The generators of Python, numpy, torch and the current GPU, and any others given."""
 
+    checkpoint_kind = "RandomState"
+
     def __init__(self, *generators: torch.Generator) -> None:
         self._generators = (torch.default_generator, *generators)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from robustops.support.roles import KeepsState
 from robustops.support.shards import local_shard
 
 # A larger buffer is a table or a mask, which is too dear to copy at each step.
@@ -26,7 +27,7 @@ class Statistics:
         self._watched = [
             (module, name)
             for module, name in self._slots
-            if not _is_criterion(module) and is_finite(getattr(module, name))
+            if not isinstance(module, KeepsState) and is_finite(getattr(module, name))
         ]
         self._kept: list[tuple[list[tuple[nn.Module, str, Tensor]], Tensor]] = []
 
@@ -63,7 +64,7 @@ def _statistic_names(module: nn.Module) -> list[str]:
         and buffer.layout == torch.strided
         and buffer.numel() <= _LARGEST_STATISTIC
     ]
-    return [*buffers, *module._state] if _is_criterion(module) else buffers
+    return [*buffers, *module._state] if isinstance(module, KeepsState) else buffers
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -79,7 +80,3 @@ def is_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         return False
     return math.isfinite(torch.linalg.vector_norm(local_shard(tensor)))
-
-
-def _is_criterion(module: nn.Module) -> bool:
-    return hasattr(module, "splits_its_steps")

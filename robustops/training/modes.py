@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from robustops.support import parallel
-from robustops.support.modules import modes_of, set_modes
+from robustops.support.modes import modes_of, set_modes
 
 
 class TrainingModes:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from robustops import WeightAverage, update_batch_norm
-from robustops.support.modules import preserved_modes
+from robustops.support.modes import preserved_modes
 from tests.support.averaged_models import Merging, assert_identical, each_averager, mean_of, weights
 
 INPUT = torch.linspace(-1, 1, 32).view(4, 8)
