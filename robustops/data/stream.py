@@ -27,6 +27,8 @@ class StepStream:
         needs_equal_steps: whether each step must have as many micro-batches on every rank.
     """
 
+    checkpoint_kind = "StepStream"
+
     def __init__(
         self,
         loader: Iterable[Any],

@@ -1,14 +1,13 @@
 """What a run must keep if it is to resume: its settings and its data."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from robustops.averaging import SWAD
 from robustops.checkpoint.settings import (
     SCHEDULER_SETTINGS,
     Settings,
@@ -22,10 +21,8 @@ from robustops.checkpoint.settings import (
 from robustops.data.fingerprints import differences, fingerprint
 from robustops.data.loaders import length_of, sampler_of
 from robustops.losses.criterion import Criterion
-from robustops.support import parallel, ranks
-
-if TYPE_CHECKING:
-    from robustops.training.trainer import Trainer
+from robustops.support import ranks
+from robustops.training.settings import Learner, RunSettings
 
 _VALLEY = ("n_converge", "n_tolerance", "tolerance_ratio", "restart")
 _DROPOUT = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
@@ -41,11 +38,20 @@ class Configuration:
     guard more and still read it.
     """
 
-    def __init__(self, trainer: "Trainer", train_loader: Any, val_loader: Any) -> None:
-        self._trainer = trainer
+    checkpoint_kind = "Configuration"
+
+    def __init__(
+        self,
+        options: RunSettings,
+        learner: Learner,
+        train_loader: Iterable[Any],
+        val_loader: Iterable[Any] | None,
+    ) -> None:
+        self._options, self._learner = options, learner
         self._loaders = {"training": train_loader, "validation": val_loader}
-        self._fixed = _shape_of_run(trainer, train_loader, val_loader) | _overwritten(trainer)
-        self._adjustable = _adjustable(trainer)
+        self._fixed = _shape_of_run(options, learner, train_loader, val_loader)
+        self._fixed |= _overwritten(learner)
+        self._adjustable = _adjustable(options, learner)
         self._data = {name: fingerprint(loader) for name, loader in self._loaders.items()}
         self._earlier: dict[str, list[Any]] = {}
         self._moved: set[str] = set()
@@ -54,7 +60,7 @@ class Configuration:
     def forget_what_moved(self) -> None:
         """Call before saving. A schedule may move a momentum, and a data set may fill a cache."""
         at_first = self._fixed | self._adjustable
-        now = _overwritten(self._trainer) | _adjustable(self._trainer)
+        now = _overwritten(self._learner) | _adjustable(self._options, self._learner)
         self._moved |= {name for name, value in now.items() if at_first.get(name, value) != value}
         if not self._has_saved:
             for use, loader in self._loaders.items():
@@ -94,42 +100,47 @@ class Configuration:
         self._earlier, self._moved = state.get("adjustable", {}), moved
 
 
-def _shape_of_run(trainer: "Trainer", train_loader: Any, val_loader: Any) -> Settings:
-    base = getattr(trainer.objective.criterion, "base", None)
+def _shape_of_run(
+    options: RunSettings,
+    learner: Learner,
+    train_loader: Iterable[Any],
+    val_loader: Iterable[Any] | None,
+) -> Settings:
+    base = getattr(learner.objective.criterion, "base", None)
     settings = {
         "world_size": ranks.world_size(),
-        "accumulation_steps": trainer.accumulation_steps,
+        "accumulation_steps": options.accumulation_steps,
         "batch_size": getattr(train_loader, "batch_size", None),
         "batches_per_epoch": length_of(train_loader),
         "sampler": type(sampler_of(train_loader)).__name__,
         "training set of length": _dataset_length(train_loader),
-        "precision": str(trainer.precision),
-        "select_by": "a function" if callable(trainer.select_by) else trainer.select_by,
+        "precision": str(options.precision),
+        "select_by": "a function" if callable(options.select_by) else options.select_by,
         "base criterion": None if base is None else type(base).__name__,
-        "scheduler_interval": trainer.scheduler_interval or "step",
+        "scheduler_interval": options.scheduler_interval or "step",
     }
     if val_loader is not None:  # scores on other data could not be compared with the best
         settings |= {"validation": "on", "validation set of length": _dataset_length(val_loader)}
-    if isinstance(trainer.averager, SWAD):
-        settings |= dict(found_in(trainer.averager.state_dict(), _VALLEY, "averager."))
+    if learner.swad is not None:
+        settings |= dict(found_in(learner.swad.state_dict(), _VALLEY, "averager."))
     return settings
 
 
-def _dataset_length(loader: Any) -> int | None:
+def _dataset_length(loader: Iterable[Any]) -> int | None:
     return length_of(getattr(loader, "dataset", loader))
 
 
-def _overwritten(trainer: "Trainer") -> Settings:
+def _overwritten(learner: Learner) -> Settings:
     """The settings that sit in state dicts."""
-    settings = dict(_optimizer_settings(trainer))
-    if (scheduler := trainer.scheduler) is not None:
+    settings = dict(_optimizer_settings(learner))
+    if (scheduler := learner.scheduler) is not None:
         arguments = inspect.signature(type(scheduler)).parameters.keys()
         names = {*SCHEDULER_SETTINGS, *arguments} - {"last_epoch", "optimizer"}
         settings.update(found_in(scheduler.state_dict(), names, "scheduler."))
     for name in ("decay", "warmup"):
-        if hasattr(trainer.averager, name):
-            settings[f"averager.{name}"] = getattr(trainer.averager, name)
-    for prefix, criterion in _criteria(trainer):
+        if hasattr(learner.averager, name):
+            settings[f"averager.{name}"] = getattr(learner.averager, name)
+    for prefix, criterion in _criteria(learner):
         if isinstance(criterion, Criterion):  # its other tensors are state
             own = undone_by_loading(criterion)
         elif isinstance(criterion, nn.Module):
@@ -141,11 +152,11 @@ def _overwritten(trainer: "Trainer") -> Settings:
     return settings
 
 
-def _optimizer_settings(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
-    optimizer = trainer.optimizer
+def _optimizer_settings(learner: Learner) -> Iterator[tuple[str, Any]]:
+    optimizer = learner.optimizer
     for number, group in enumerate(optimizer.param_groups):
         # Every scheduler but this one keeps the rate that it began with.
-        source = optimizer.defaults if isinstance(trainer.scheduler, ReduceLROnPlateau) else group
+        source = optimizer.defaults if isinstance(learner.scheduler, ReduceLROnPlateau) else group
         rate = group.get("max_lr", group.get("initial_lr", source["lr"]))
         yield f"optimizer.{number}.lr", None if rate is None else float(rate)
         options = options_of(group)
@@ -156,20 +167,20 @@ def _optimizer_settings(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
         yield from ((f"optimizer.{number}.{name}", value) for name, value in options.items())
 
 
-def _adjustable(trainer: "Trainer") -> Settings:
+def _adjustable(options: RunSettings, learner: Learner) -> Settings:
     """The settings that change the result, and that loading leaves as they are given."""
-    options = ("max_grad_norm", "val_every", "val_loss", "batch_norm_batches")
-    settings = {name: getattr(trainer, name) for name in options}
-    settings["the function select_by"] = trainer.select_by
-    settings["scheduler.lr_lambdas"] = getattr(trainer.scheduler, "lr_lambdas", None)
-    for prefix, criterion in _criteria(trainer):
+    names = ("max_grad_norm", "val_every", "val_loss", "batch_norm_batches")
+    settings = {name: getattr(options, name) for name in names}
+    settings["the function select_by"] = options.select_by
+    settings["scheduler.lr_lambdas"] = getattr(learner.scheduler, "lr_lambdas", None)
+    for prefix, criterion in _criteria(learner):
         settings[prefix] = criterion
         if isinstance(criterion, Criterion):
             own = criterion.settings()
         else:
             own = _public_values(criterion) if isinstance(criterion, nn.Module) else {}
         settings |= {f"{prefix}.{name}": value for name, value in own.items()}
-    model = parallel.unwrap(trainer.models[0])
+    model = learner.model
     settings["frozen parameters"] = sum(not each.requires_grad for each in model.parameters())
     layers = [layer for layer in model.modules() if next(layer.children(), None) is None]
     settings["layers"] = [type(layer).__name__.removeprefix("FSDP") for layer in layers]
@@ -177,8 +188,8 @@ def _adjustable(trainer: "Trainer") -> Settings:
     return {name: described(value) for name, value in settings.items()}
 
 
-def _criteria(trainer: "Trainer") -> Iterator[tuple[str, Any]]:
-    criterion = trainer.objective.criterion
+def _criteria(learner: Learner) -> Iterator[tuple[str, Any]]:
+    criterion = learner.objective.criterion
     yield "criterion", criterion
     if (base := getattr(criterion, "base", None)) is not None:
         yield "criterion.base", base

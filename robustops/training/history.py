@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
+
+from robustops.evaluation.results import Evaluation
 
 FIGURES = ("loss", "accuracy", "balanced_accuracy", "worst_group_accuracy", "worst_group_loss")
 _MAX_POINTS = 512
@@ -48,6 +50,11 @@ class Validation:
     worst_group_accuracy: float
     group_accuracy: list[float]
     worst_group_loss: float = math.nan
+
+    @classmethod
+    def of(cls, result: Evaluation, step: int) -> Self:
+        figures = {name: getattr(result, name) for name in FIGURES}
+        return cls(step, group_accuracy=result.group_accuracy.tolist(), **figures)
 
 
 class _Packer:
@@ -95,7 +102,14 @@ class History:
         swad_window: the first and the last step in SWAD's average, counting from 1.
         weights: which were left in the model.
         stopped_by: what ended the run.
+
+    >>> history = History(steps=8, epochs=2)
+    >>> (restored := History()).load_state_dict(history.state_dict())
+    >>> restored == history
+    True
     """
+
+    checkpoint_kind = "History"
 
     steps: int = 0
     epochs: int = 0
@@ -111,6 +125,7 @@ class History:
     result: Validation | None = field(default=None, repr=False)
 
     def state_dict(self) -> dict[str, Any]:
+        """The history as tensors and plain values, which is how a checkpoint holds it."""
         accuracies, weights = vars(self).setdefault("_packers", (_Packer(), _Packer()))
         curve = self.group_weights
         return {each.name: getattr(self, each.name) for each in fields(self)} | {
@@ -122,6 +137,7 @@ class History:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over a `state_dict()` of this release or an earlier one."""
         state, curve = dict(state), state["group_weights"]
         validations = [Validation(**each) for each in state["validations"]]
         if "group_accuracy" in state:

@@ -121,15 +121,9 @@ class Objective:
         return criterion if self._is_elementwise else self._by_row
 
     def _by_row(self, output: Tensor, target: Tensor) -> Tensor:
-        """A function has no task to ask for, so whole numbers are read as classes."""
-        if not target.is_floating_point():
-            if not is_elementwise(output, target):
-                return cross_entropy(
-                    output, target, ignore_index=self.ignore_index, reduction="none"
-                )
-            logits = output.to(torch.promote_types(output.dtype, torch.float32))
-            target = target.reshape(logits.shape).to(logits.dtype)
-            return F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+        """Each row's loss under a function of the user's; cross-entropy for class ids."""
+        if not (target.is_floating_point() or is_elementwise(output, target)):
+            return cross_entropy(output, target, ignore_index=self.ignore_index, reduction="none")
         try:
             return torch.vmap(self.criterion)(output.unsqueeze(1), target.unsqueeze(1))
         except RuntimeError as error:

@@ -3,7 +3,8 @@
 import math
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ type Log = Callable[[dict[str, float], int], object]
 class Reporter:
     """Sums the loss on the device. A logged figure is read once its copy to the host is done."""
 
+    checkpoint_kind = "Reporter"
+
     def __init__(
         self,
         history: History,
@@ -36,23 +39,19 @@ class Reporter:
         self._in_flight: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
         self._shown: dict[str, str] = {}
 
-    def open(self, total: int | None, progress: bool) -> None:
+    @contextmanager
+    def opened(self, total: int | None, progress: bool) -> Iterator[None]:
         from tqdm.auto import tqdm
 
         hidden = not progress or ranks.rank() != 0
-        self._bar = tqdm(
+        with tqdm(
             total=total, initial=self._history.steps, unit="step", mininterval=0.5, disable=hidden
-        )
+        ) as self._bar:
+            yield
 
-    def close(self) -> None:
-        self._bar.close()
-
-    def step(self, loss: Tensor | None) -> None:
-        """Count a step with its loss, or a skipped one."""
-        self._history.steps += 1
-        if loss is None:
-            self._history.skipped_steps.append(self._history.steps)
-        else:
+    def add(self, loss: Tensor | None) -> None:
+        """Take a step's loss, or None if it was skipped."""
+        if loss is not None:
             self._loss += loss
             self._count += 1
         self._bar.update()
@@ -108,13 +107,16 @@ class Reporter:
         if self._log is not None:
             self._log({"val/loss": result.loss, **figures}, self._history.steps)
 
-    def conclude(self, origin: str) -> None:
+    def conclude(self) -> None:
         """Say which weights the model holds, and how they did on validation."""
         history, shown = self._history, []
         for name in FIGURES if history.result else ():
             if not math.isnan(value := getattr(history.result, name)) or name == "loss":
                 style = ".1%" if name.endswith("accuracy") else ".4g"
                 shown.append(f"{name.replace('_', ' ')} {value:{style}}")
+        origin = f", from step {history.best_step}" if history.weights == "best" else ""
+        if history.weights == "averaged" and (window := history.swad_window):
+            origin = f" of steps {window[0]} to {window[1]}"
         line = f"The model holds the {history.weights} weights{origin}."
         line += f" On validation: {', '.join(shown)}." if shown else ""
         line += f" Steps skipped: {len(history.skipped_steps)}." if history.skipped_steps else ""

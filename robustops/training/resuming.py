@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -16,13 +16,13 @@ from robustops.training.configuration import Configuration
 from robustops.training.history import History
 from robustops.training.reporting import Reporter
 from robustops.training.selection import Selection
-
-if TYPE_CHECKING:
-    from robustops.training.trainer import Trainer
+from robustops.training.settings import Learner, RunSettings
 
 
 class LastWeights:
     """The weights to resume from, once a checkpoint's model is the run's result; else None."""
+
+    checkpoint_kind = "LastWeights"
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.are_in_file = model, False
@@ -37,11 +37,12 @@ class LastWeights:
 
 
 class RunFile:
-    """A run's checkpoint. Each method does nothing if the trainer has none."""
+    """A run's checkpoint. Each method does nothing if the run has none."""
 
     def __init__(
         self,
-        trainer: "Trainer",
+        settings: RunSettings,
+        learner: Learner,
         train_loader: Iterable[Any],
         val_loader: Iterable[Any] | None,
         *,
@@ -50,12 +51,12 @@ class RunFile:
         history: History,
         reporter: Reporter,
     ) -> None:
-        self._trainer, self._model = trainer, parallel.unwrap(trainer.models[0])
+        self._learner, self._model = learner, learner.model
         self._stream, self._selection = stream, selection
         self._history, self._reporter = history, reporter
-        self._path = None if trainer.checkpoint is None else located(trainer.checkpoint)
+        self._path = None if settings.checkpoint is None else located(settings.checkpoint)
         if self._path is not None:
-            self._configuration = Configuration(trainer, train_loader, val_loader)
+            self._configuration = Configuration(settings, learner, train_loader, val_loader)
         self._last_weights = LastWeights(self._model)
         self._saved_at: tuple[int, int] | None = None
 
@@ -68,13 +69,13 @@ class RunFile:
         if self._path is None or not any(ranks.from_all_ranks(self._path.exists())):
             return False
         self._restore(self._path, is_over)
-        is_replicated = any(map(parallel.is_replicated, self._trainer.models))
+        is_replicated = any(map(parallel.is_replicated, self._learner.models))
         if ranks.world_size() > 2 and is_replicated and not is_over():
             # DDP regroups its buckets after one backward pass, which changes the order of a sum
             # over three or more ranks. The run that saved had taken that pass.
-            self._trainer.optimizer.state.clear()  # or it would be held twice
-            self._trainer.backward(list(itertools.islice(self._stream.next_epoch_batches(), 1)))
-            self._trainer.optimizer.zero_grad()
+            self._learner.optimizer.state.clear()  # or it would be held twice
+            self._learner.backward(list(itertools.islice(self._stream.next_epoch_batches(), 1)))
+            self._learner.optimizer.zero_grad()
             self._restore(self._path, is_over)
         self._saved_at = (self._history.steps, self._history.epochs)
         return True
@@ -104,20 +105,20 @@ class RunFile:
     def _parts(self) -> dict[str, Any]:
         """What a checkpoint holds. A part that is absent is None, and must be so on resuming.
 
-        These keys, and the parts' class names and states, are the format in docs/checkpoints.md.
+        These keys, and the parts' kinds and states, are the format in docs/checkpoints.md.
         """
-        trainer = self._trainer
-        criterion = trainer.objective.criterion
+        learner = self._learner
+        criterion = learner.objective.criterion
         return {
             "configuration": self._configuration,
             "model": self._model,
             "last_weights": self._last_weights,  # after the model, which it overwrites
-            "biased_models": nn.ModuleList(map(parallel.unwrap, trainer.models[1:])),
-            "optimizer": trainer.optimizer,
-            "scheduler": trainer.scheduler,
-            "scaler": trainer.scaler,
+            "biased_models": nn.ModuleList(map(parallel.unwrap, learner.models[1:])),
+            "optimizer": learner.optimizer,
+            "scheduler": learner.scheduler,
+            "scaler": learner.scaler,
             "criterion": criterion if isinstance(criterion, nn.Module) else None,
-            "averager": trainer.averager,
+            "averager": learner.averager,
             "data": self._stream,
             "selection": self._selection,
             "history": self._history,

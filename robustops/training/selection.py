@@ -26,6 +26,8 @@ class Selection:
         by_task: false in a run that 0.2 began, whose best score was of that release's figures.
     """
 
+    checkpoint_kind = "Selection"
+
     def __init__(self, model: nn.Module | None, select_by: SelectBy, patience: int | None) -> None:
         names = (*FIGURES, "last")
         if not (select_by is None or callable(select_by) or select_by in names):

@@ -1,14 +1,14 @@
-"""The training loop."""
+"""The trainer: a user's parts and options, and one step of them."""
 
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from robustops.averaging import Averager
 from robustops.data.batches import Unpack, read_batch
@@ -16,19 +16,24 @@ from robustops.data.groups import Names
 from robustops.evaluation.scoring import RowLoss
 from robustops.losses.any_loss import LossFunction
 from robustops.support import parallel
-from robustops.training.checks import check_optimizer, check_settings
-from robustops.training.divergence import Guard
+from robustops.support.divergence import Guard
+from robustops.support.schedules import advance
+from robustops.support.training_modes import TrainingModes
+from robustops.training.checks import check_parts
 from robustops.training.history import History
-from robustops.training.modes import TrainingModes
 from robustops.training.objective import Objective
 from robustops.training.reporting import Log
 from robustops.training.run import Run
 from robustops.training.selection import SelectBy
+from robustops.training.settings import Learner, RunSettings
 
 
 @dataclass(eq=False, repr=False)
 class Trainer:
     """Trains a model with any robustops or torch criterion, in one process or under `torchrun`.
+
+    The arguments are attributes. Each `fit` reads them as it begins, but for the models, the
+    criterion, `device` and `compile`, which are set up here, once.
 
     Args:
         model: trains in the modes that its parts have, or in training mode if all are in eval.
@@ -102,11 +107,12 @@ class Trainer:
     def __post_init__(self) -> None:
         biased: Any = self.biased_models
         single = isinstance(biased, nn.Module) and not isinstance(biased, nn.ModuleList)
-        self.models: list[Any] = [self.model, *([biased] if single else biased)]
-        check_settings(self)
+        models: list[nn.Module] = [self.model, *([biased] if single else biased)]
+        if self._settings().checkpoint_every is not None and self.checkpoint is None:
+            raise ValueError("checkpoint_every needs checkpoint=, the file to save to")
         self.device = self._device = parallel.choose_device(self.model, self.device)
-        check_optimizer(self)
-        self.models = [parallel.parallelize(model, self._device) for model in self.models]
+        check_parts(models, self.optimizer, self.scheduler, self.averager)
+        self.models = [parallel.parallelize(model, self._device) for model in models]
         if self.optimizer.state:  # loading moves it to where the parameters now are
             self.optimizer.load_state_dict(self.optimizer.state_dict())
         called: list[Any] = [
@@ -114,7 +120,8 @@ class Trainer:
         ]
         self.objective = Objective(self.criterion, called, self._device)
         self.scaler = torch.GradScaler(self._device.type, enabled=self.precision == torch.float16)
-        self.modes, self.guard = TrainingModes(self.models), self.new_guard()
+        self.modes = TrainingModes(self.models)
+        self.guard: Guard | None = None
         self.epochs_begun = 0
 
     def fit(
@@ -128,34 +135,51 @@ class Trainer:
         """Train for `epochs` epochs or `steps` steps, whichever ends first.
 
         Leaves in the model the averaged weights if there is an averager, else the best on
-        validation if there is any, else the last. `History.weights` says which, and
-        `History.result` holds their validation figures.
+        validation if there is any, else the last.
+
+        Args:
+            train_loader: yields `(input, target)`, `(input, target, group)` or what `unpack` takes.
+            val_loader: yields the same, and is read once for each validation.
+            epochs, steps: the limits, of which at least one is needed. A resumed run counts from
+                its start.
+
+        Returns:
+            The run's `History`. Its `weights` says which were left, and `result` how they did.
 
         Raises:
             FloatingPointError: the run diverged. Nothing that is not finite was saved.
+
+        >>> model, batches = nn.Linear(4, 1), [(torch.randn(8, 4), torch.randn(8))] * 4
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> Trainer(model, optimizer, nn.MSELoss(), progress=False).fit(batches, steps=9).epochs
+        2
         """
-        with torch.enable_grad(), Run(self, train_loader, val_loader, epochs, steps) as run:
-            while not run.should_stop():
-                for batches in run.stream:
-                    run.reporter.step(self.step(batches))
-                    if run.is_due(self.log_every):
-                        run.reporter.record()
-                    if run.is_due(self.val_every):
-                        run.validate()
-                    if run.is_due(self.checkpoint_every):
-                        run.save()
-                    if run.should_stop():
-                        break
-                else:
-                    run.end_epoch()
-                    if self.val_every is None:
-                        run.validate()
-                    if self.checkpoint_every is None:
-                        run.save()
-            return run.finish()
+        learner = Learner(**{each.name: getattr(self, each.name) for each in fields(Learner)})
+        run = Run(
+            self._settings(), learner, train_loader, val_loader, epochs, steps, self.epochs_begun
+        )
+        try:
+            with torch.enable_grad(), run.opened(self.modes) as self.guard:
+                return run.train()
+        finally:
+            self.guard, self.epochs_begun = None, run.epochs_begun
 
     def step(self, batches: list[Any]) -> Tensor | None:
-        """One step on these micro-batches. Returns this rank's loss, or None if it was skipped."""
+        """Take one step of the optimiser, the scheduler and the averager. `fit` calls this.
+
+        Args:
+            batches: the step's micro-batches, as a loader gives them.
+
+        Returns:
+            This rank's loss, a scalar, or None if the step was not finite and was skipped.
+
+        >>> model, batch = nn.Linear(4, 1), (torch.randn(8, 4), torch.randn(8))
+        >>> Trainer(model, torch.optim.SGD(model.parameters()), nn.MSELoss()).step([batch]).shape
+        torch.Size([])
+        """
+        if self.guard is None:  # outside a run
+            modules = [*self.models, self.objective.criterion]
+            self.guard = Guard(modules, self._device, self.precision, self.skip_non_finite)
         self.guard.begin_step()
         loss = self.backward(batches)
         self.scaler.unscale_(self.optimizer)
@@ -177,13 +201,25 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.scheduler_interval != "epoch":
-            self.advance_schedule()
+            advance(self.scheduler)
         if self.averager is not None:
             self.averager.update()
         return loss
 
     def backward(self, raw_batches: list[Any]) -> Tensor:
-        """Leave the gradient of the whole step in the parameters."""
+        """Leave the gradient of a whole step in the parameters, scaled if in float16.
+
+        Args:
+            raw_batches: the step's micro-batches, as a loader gives them.
+
+        Returns:
+            This rank's loss, a scalar.
+
+        >>> model, batch = nn.Linear(4, 1), (torch.randn(8, 4), torch.randn(8))
+        >>> _ = Trainer(model, torch.optim.SGD(model.parameters()), nn.MSELoss()).backward([batch])
+        >>> model.weight.grad.shape
+        torch.Size([1, 4])
+        """
         batches = [read_batch(batch, self.unpack, self._device) for batch in raw_batches]
         self.optimizer.zero_grad()
         shares = []
@@ -197,19 +233,11 @@ class Trainer:
                 shares.append(share.detach())
         return sum(shares[1:], shares[0])
 
-    def advance_schedule(self) -> None:
-        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
-
-    def new_guard(self) -> Guard:
-        criterion, skips = self.objective.criterion, self.skip_non_finite
-        modules = list(map(parallel.unwrap, self.models))
-        modules += [criterion] if isinstance(criterion, nn.Module) else []
-        if skips is None:  # wherever it costs no further wait
-            skips = self._device.type == "cpu" or self.precision == torch.float16
-        return Guard(modules, self._device, skips)
-
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
+        """The context in which the models run, in training and in validation."""
         if self.precision == torch.float32:
             return nullcontext()
         return torch.autocast(self._device.type, self.precision)
+
+    def _settings(self) -> RunSettings:
+        return RunSettings(**{each.name: getattr(self, each.name) for each in fields(RunSettings)})

@@ -131,7 +131,7 @@ def test_without_skipping_a_later_error_names_the_step(tmp_path, device, saves):
     trainer.scheduler.gamma = 0.99
     with pytest.raises(FloatingPointError, match="step 45 was not finite"):
         trainer.fit(batches, epochs=1)
-    assert trainer.guard.steps == (60 if saves else 64)
+    assert trainer.averager.num_updates == (60 if saves else 63)  # step 64 brings the news
     if saves:
         load_checkpoint(tmp_path / "run.pt", model=trainer.model)
         assert weights_of(trainer).isfinite().all()

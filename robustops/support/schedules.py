@@ -1,16 +1,22 @@
-"""Recognises a learning-rate schedule that counts epochs, before it is run by the step."""
+"""Steps a learning-rate schedule, and recognises one that counts epochs."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from torch.optim import lr_scheduler as schedulers
+from torch.optim.lr_scheduler import LRScheduler
 
 # A rate below this share of its peak no longer trains.
 _DEAD = 1e-4
 
 
-def check_counts_steps(scheduler: Any, steps: float, steps_per_epoch: float) -> None:
+def advance(scheduler: LRScheduler | None) -> None:
+    """Step any scheduler but the one that waits for a validation's figure."""
+    if scheduler is not None and not isinstance(scheduler, schedulers.ReduceLROnPlateau):
+        scheduler.step()
+
+
+def check_counts_steps(scheduler: LRScheduler, steps: float, steps_per_epoch: float) -> None:
     """Raise if, stepped after each of a run's `steps`, the schedule would be over far too soon."""
     if steps == math.inf or steps_per_epoch == 1:
         return
@@ -28,16 +34,16 @@ def check_counts_steps(scheduler: Any, steps: float, steps_per_epoch: float) -> 
     )
 
 
-def _parts(scheduler: Any) -> Iterator[Any]:
+def _parts(scheduler: LRScheduler) -> Iterator[LRScheduler]:
     yield scheduler
     for value in vars(scheduler).values():
         if isinstance(value, list | tuple):
             for each in value:
-                if isinstance(each, schedulers.LRScheduler):
+                if isinstance(each, LRScheduler):
                     yield from _parts(each)
 
 
-def _end_of_decay(scheduler: Any) -> int | None:
+def _end_of_decay(scheduler: LRScheduler) -> int | None:
     match scheduler:
         case schedulers.MultiStepLR() if scheduler.gamma < 1:
             return max(scheduler.milestones, default=None)
@@ -50,7 +56,7 @@ def _end_of_decay(scheduler: Any) -> int | None:
     return None
 
 
-def _share_in_second_half(scheduler: Any, steps: int) -> float:
+def _share_in_second_half(scheduler: LRScheduler, steps: int) -> float:
     """The highest rate in the run's second half, over the highest in its first."""
     half = steps // 2
     match scheduler:

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from robustops.support import ranks
+from robustops.support.parallel import unwrap
 from robustops.support.shards import local_shard
 from robustops.support.statistics import Statistics, is_finite
 from robustops.support.torch_private import norms
@@ -29,21 +29,32 @@ class Guard:
     If `skips`, a step that fails is undone. Otherwise nothing is read from the device in time
     for that, and a `FloatingPointError` names the step a little later.
 
-    Attributes:
-        steps: how many the run has taken or skipped.
+    Args:
+        parts: the models and the criterion.
+        skips: by default true wherever it costs no further wait for the device.
+        clock: gives the number of the latest step. Without one, the first that is judged is 1.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], device: torch.device, skips: bool) -> None:
-        self._modules, self._device, self._skips = modules, device, skips
-        self._statistics = Statistics(modules)
-        self._finite_names = {
-            name for name, tensor in self._weights() if is_lazy(tensor) or is_finite(tensor)
-        }
-        self._was_lazy = any(is_lazy(tensor) for _, tensor in self._weights())
-        self.steps = self._judged = self._skipped = self._in_a_row = self._overflows_in_a_row = 0
+    def __init__(
+        self,
+        parts: Iterable[object],
+        device: torch.device,
+        precision: torch.dtype,
+        skips: bool | None,
+        clock: Callable[[], int] | None = None,
+    ) -> None:
+        self._modules = nn.ModuleList(unwrap(each) for each in parts if isinstance(each, nn.Module))
+        self._device, self._clock, self._is_on_cpu = device, clock, device.type == "cpu"
+        self._skips = (self._is_on_cpu or precision == torch.float16) if skips is None else skips
+        self._has_peers = ranks.world_size() > 1
+        self._statistics = Statistics(self._modules)
+        weights = self._weights()
+        self._finite_names = {name for name, tensor in weights if _is_fit(tensor)}
+        self._was_lazy = any(is_lazy(tensor) for _, tensor in weights)
+        self._judged = self._skipped = self._in_a_row = self._overflows_in_a_row = 0
         self._is_sound = torch.ones((), dtype=torch.bool, device=device)
         self._sound_steps = torch.zeros((), dtype=torch.int64, device=device)
-        self._in_flight: tuple[int, Tensor, Any] | None = None
+        self._in_flight: tuple[int, Tensor, torch.cuda.Event | None] | None = None
 
     def begin_step(self) -> None:
         if self._was_lazy and self._judged == 1:
@@ -53,24 +64,17 @@ class Guard:
 
     def judge(self, loss: Tensor, gradients: list[Tensor]) -> tuple[bool, bool]:
         """Whether the step's forward pass was finite, and whether the whole step was."""
-        self.steps += 1
         self._judged += 1
         statistics = self._statistics.watched()
         if not self._skips:
             # The loss is left out: torch's mean over no rows is NaN, and does no harm.
-            self._is_sound &= self._size([*gradients, *statistics]) < math.inf
+            self._is_sound &= self._norm([*gradients, *statistics]) < math.inf
             self._sound_steps += self._is_sound
             if self._judged % _DELAY == 0:
                 self._receive()
                 self._send()
             return True, True
-        sizes: Any = self._size([loss, *statistics]), self._size(gradients)
-        if ranks.world_size() > 1:
-            sizes = torch.stack(
-                [torch.as_tensor(size, device=self._device).float() for size in sizes]
-            )
-            dist.all_reduce(sizes)
-        forward, backward = map(math.isfinite, sizes)
+        forward, backward = self._are_finite([loss, *statistics], gradients)
         if forward and backward:
             self._in_a_row = self._overflows_in_a_row = 0
         return forward, forward and backward
@@ -85,10 +89,10 @@ class Guard:
             raise self._divergence()
         if self._skipped == 1 and not is_overflow:
             warnings.warn(
-                f"step {self.steps} was skipped, since its loss or gradient is not finite; "
+                f"step {self._step} was skipped, since its loss or gradient is not finite; "
                 "History.skipped_steps lists every such step",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def check(self) -> None:
@@ -102,9 +106,9 @@ class Guard:
         self.check()
         with ranks.failing_together():
             for name, tensor in self._weights():
-                if name in self._finite_names and not (is_lazy(tensor) or is_finite(tensor)):
+                if name in self._finite_names and not _is_fit(tensor):
                     raise FloatingPointError(
-                        f"{name.partition('.')[2]} is not finite after step {self.steps}, "
+                        f"{name.partition('.')[2]} is not finite after step {self._step}, "
                         f"so the weights were neither saved nor returned; {_ADVICE}"
                     )
 
@@ -123,28 +127,41 @@ class Guard:
             )
 
     def _divergence(self) -> FloatingPointError:
-        first = self.steps + 1 - self._in_a_row - self._overflows_in_a_row
+        first = self._step + 1 - self._in_a_row - self._overflows_in_a_row
         return FloatingPointError(
-            f"the loss or the gradient is not finite at every step from {first} to {self.steps}. "
+            f"the loss or the gradient is not finite at every step from {first} to {self._step}. "
             f"Those steps were skipped; {_ADVICE}"
         )
 
-    def _weights(self) -> Iterable[tuple[str, Tensor]]:
-        modules = nn.ModuleList(self._modules)
-        yield from modules.named_parameters()
-        yield from modules.named_buffers()
+    @property
+    def _step(self) -> int:
+        return self._judged if self._clock is None else self._clock()
 
-    def _size(self, tensors: list[Tensor]) -> Any:
-        """A number that is finite if the tensors and their squares, which Adam keeps, are."""
-        tensors = list(map(_values, tensors))
-        if self._device.type == "cpu" and tensors:  # get_total_norm would slow a small model's step
-            return sum(map(Tensor.item, norms(tensors)))
-        norm = nn.utils.get_total_norm(tensors)
-        return norm.to(self._device, non_blocking=True)
+    def _weights(self) -> list[tuple[str, Tensor]]:
+        return [*self._modules.named_parameters(), *self._modules.named_buffers()]
+
+    def _are_finite(self, first: list[Tensor], second: list[Tensor]) -> tuple[bool, bool]:
+        """Whether, on all ranks, each list's tensors and their squares, which Adam keeps, are."""
+        if self._is_on_cpu:  # get_total_norm would slow a small model's step
+            each = list(map(Tensor.item, norms(_values(first + second))))
+            sizes = [sum(each[: len(first)]), sum(each[len(first) :])]
+            if self._has_peers:
+                sizes = self._summed(torch.tensor(sizes, dtype=torch.float32, device=self._device))
+        else:
+            sizes = self._summed(torch.stack([self._norm(first), self._norm(second)]))
+        return math.isfinite(sizes[0]), math.isfinite(sizes[1])
+
+    def _summed(self, sizes: Tensor) -> list[float]:
+        if self._has_peers:
+            dist.all_reduce(sizes := sizes.float())
+        return sizes.tolist()
+
+    def _norm(self, tensors: list[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(_values(tensors)).to(self._device, non_blocking=True)
 
     def _send(self) -> None:
         sound_steps = self._sound_steps.clone()
-        if ranks.world_size() > 1:
+        if self._has_peers:
             dist.all_reduce(sound_steps, dist.ReduceOp.MIN)
         is_cuda = sound_steps.is_cuda
         sound_steps = sound_steps.to("cpu", non_blocking=is_cuda)
@@ -158,14 +175,17 @@ class Guard:
         if copied is not None:
             copied.synchronize()
         if sound_steps < judged:
-            step = self.steps - self._judged + int(sound_steps) + 1
+            step = self._step - self._judged + int(sound_steps) + 1
             raise FloatingPointError(
                 f"step {step} was not finite, and has spoilt the model in memory; nothing from it "
                 f"or after it was saved. Pass skip_non_finite=True to skip such steps, or {_ADVICE}"
             )
 
 
-def _values(tensor: Tensor) -> Tensor:
-    if type(tensor) is not Tensor:
-        tensor = local_shard(tensor)
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+def _is_fit(tensor: Tensor) -> bool:
+    return is_lazy(tensor) or is_finite(tensor)
+
+
+def _values(tensors: list[Tensor]) -> list[Tensor]:
+    local = [each if type(each) is Tensor else local_shard(each) for each in tensors]
+    return [each.coalesce().values() if each.is_sparse else each for each in local]
