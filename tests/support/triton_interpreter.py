@@ -1,5 +1,7 @@
 """Makes Triton's interpreter fast enough for kernels that are built from small functions."""
 
+import dataclasses
+
 from triton.runtime import interpreter
 
 
@@ -14,3 +16,6 @@ def patch_language_once():
         return call(function, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call_without_patching
+    # It would work out whether each integer sum overflows, for an assertion that it then drops.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

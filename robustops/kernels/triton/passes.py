@@ -32,7 +32,7 @@ from robustops.kernels.triton.sweeps import HeadConfig, Span
 from robustops.kernels.triton.tiles import first_row, gather, locate
 from robustops.kernels.triton.totals import add_parts, read_groups, sum_by_group
 
-MOST_SPLITS = tl.constexpr(64)
+MOST_SPLITS = tl.constexpr(32)
 
 
 class Outputs(NamedTuple):

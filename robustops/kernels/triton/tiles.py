@@ -149,7 +149,9 @@ def body_block(batch: Logits, config: LogitsConfig, tile: Tile, start: tensor) -
         columns, inside = tile.lead[:, None] + steps, steps < tile.body[:, None]
     else:
         columns, inside = steps, steps < batch.classes // config.alignment * config.alignment
-    return Block(columns, steps, inside, places == (tile.labels - tile.lead - start)[:, None])
+    # Within eight classes it compares with constants, and needs no register for each place.
+    ahead = (tile.labels - tile.lead - start)[:, None] - (places & -8)
+    return Block(columns, steps, inside, ahead == (places & 7))
 
 
 @triton.jit
