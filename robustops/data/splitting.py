@@ -5,7 +5,7 @@ import io
 import itertools
 import pickle
 from collections.abc import Iterable, Iterator
-from typing import Any, override
+from typing import Any, TypeGuard, override
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from robustops.data.loaders import (
     for_one_batch,
     has_rows_by_index,
     indices_of,
+    length_of,
     sampler_of,
     seed_everything,
     with_indices,
@@ -29,34 +30,33 @@ _ROWS_COMPARED = 8
 SHARD_ADVICE = "give each rank its own rows, with DistributedSampler or BalancedSampler"
 
 
-def is_same_on_all_ranks(value: Any) -> bool:
+def is_same_on_all_ranks(value: object) -> bool:
     digests = ranks.from_all_ranks(_digest(value))
     return None not in digests and len(set(digests)) == 1
 
 
-def draws_same_rows(loader: Any) -> bool:
+def draws_same_rows(loader: Iterable[Any]) -> bool:
     """Whether every rank's DataLoader begins with the same rows. It advances the sampler."""
     first = list(itertools.islice(indices_of(loader), 4)) if has_rows_by_index(loader) else None
     return is_same_on_all_ranks(first) and _is_same_dataset(loader, first)
 
 
-def with_split_batches(loader: DataLoader) -> DataLoader:
+def with_split_batches(loader: DataLoader[Any]) -> DataLoader[Any]:
     """Each rank gets a part of each batch, so the run and its schedules stay one process's."""
     return with_indices(loader, _SplitBatches(indices_of(loader)))
 
 
-def with_own_batches(loader: Any) -> Any:
+def with_own_batches(loader: Iterable[Any]) -> Iterable[Any]:
     """A validation loader that gives this rank its share, if all ranks would read every row."""
     batches = None
     if has_rows_by_index(loader) and type(source := indices_of(loader)) is BatchSampler:
-        sampler, size = sampler_of(loader), len(loader.dataset)
+        sampler, size = sampler_of(loader), length_of(loader.dataset)
         is_permutation = type(sampler) is RandomSampler and not sampler.replacement
         if (type(sampler) is SequentialSampler or is_permutation) and len(sampler) == size:
-            batches = list(BatchSampler(range(size), source.batch_size, source.drop_last))
-    if not (is_same_on_all_ranks(batches) and _is_same_dataset(loader, batches)):
-        return loader
-    assert batches is not None
-    return with_indices(loader, batches[ranks.rank() :: ranks.world_size()])
+            batches = list(BatchSampler(range(len(sampler)), source.batch_size, source.drop_last))
+    if is_same_on_all_ranks(batches) and batches and _is_same_dataset(loader, batches):
+        return with_indices(loader, batches[ranks.rank() :: ranks.world_size()])
+    return loader
 
 
 class _SplitBatches:
@@ -100,9 +100,11 @@ def _with_last_filled(batches: Iterator[list[Any]], size: int) -> Iterator[list[
     yield from held
 
 
-def _is_same_dataset(loader: Any, batches: Any) -> bool:
+def _is_same_dataset(loader: object, batches: list[Any] | None) -> TypeGuard[DataLoader[Any]]:
     """Ranks that each hold their own part of the data draw the same indices too."""
-    if not batches or not isinstance(batches[0], Iterable) or isinstance(batches[0], str | tuple):
+    if not (batches and has_rows_by_index(loader)):
+        return False
+    if not isinstance(batches[0], Iterable) or isinstance(batches[0], str | tuple):
         return False
     rows = [row for batch in batches for row in batch]
     # Through the loader, since a dataset may be readable only in its workers.
@@ -114,7 +116,7 @@ def _is_same_dataset(loader: Any, batches: Any) -> bool:
 
 class _ValuePickler(pickle.Pickler):
     @override
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: object) -> str | None:
         """A tensor's own pickle holds its address."""
         if not isinstance(value, Tensor):
             return None
@@ -122,7 +124,7 @@ class _ValuePickler(pickle.Pickler):
         return hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()
 
 
-def _digest(value: Any) -> str | None:
+def _digest(value: object) -> str | None:
     """None for a value that cannot be compared."""
     try:
         _ValuePickler(file := io.BytesIO()).dump(value)

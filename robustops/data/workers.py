@@ -1,6 +1,6 @@
 """Lets persistent DataLoader workers draw the same numbers whether or not a run has resumed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader
 from robustops.data.loaders import has_rows_by_index, indices_of, seed_everything, with_indices
 
 
-def can_keep_workers(loader: Any) -> bool:
+def can_keep_workers(loader: Iterable[Any]) -> bool:
     """Only new workers see a dataset's `set_epoch`, rerun `worker_init_fn` or reseed a stream."""
     if not (has_rows_by_index(loader) and loader.persistent_workers):
         return False
     return loader.worker_init_fn is None and not hasattr(loader.dataset, "set_epoch")
 
 
-def with_reseeded_workers(loader: DataLoader) -> DataLoader:
+def with_reseeded_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
     """Left alone, the workers' generators would depend on every earlier epoch."""
     indices = _SeededIndices(indices_of(loader), loader.generator)
     # The loader draws a seed only when its workers start, which must not move the run's generator.

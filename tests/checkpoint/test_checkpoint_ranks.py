@@ -20,7 +20,7 @@ from robustops.training import Trainer
 from robustops.training.resuming import RunFile
 from tests.support.problems import make_data, make_model, whole
 from tests.support.processes import run_on_ranks
-from tests.training.test_ranks import WRAPPERS, error_of, shard
+from tests.support.wrappers import WRAPPERS, error_of, shard
 
 RANKS, LAYERS, WIDTH = 3, 24, 96
 

@@ -14,7 +14,7 @@ from robustops.losses import GroupCVaRLoss, GroupDROLoss, LogitAdjustedLoss
 from robustops.training import ImportanceWeightedLoss
 from tests.support.problems import FEATURES, GROUP_COUNTS, GROUPS, make_data, split
 from tests.support.processes import run_on_ranks
-from tests.training.test_trainer import build, weights_of
+from tests.support.trainers import build, weights_of
 
 INPUT, _, GROUP = make_data(32, dtype=torch.float64)
 STEPS = 3

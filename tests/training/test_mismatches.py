@@ -14,7 +14,7 @@ from robustops.data import BalancedSampler
 from robustops.losses import GGDLoss, LogitAdjustedLoss, PairwiseMarginLoss, accumulate
 from robustops.training import ImportanceWeightedLoss
 from tests.support.problems import make_data, split
-from tests.training.test_trainer import BATCHES, build, weights_of
+from tests.support.trainers import BATCHES, build, weights_of
 
 COUNTS = [340, 50, 10]
 LABELS = torch.arange(3).repeat_interleave(torch.tensor(COUNTS))

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from robustops.averaging import WeightAverage
 from tests.support.problems import CLASSES, FEATURES, make_model
-from tests.training.test_trainer import BATCHES, VALIDATION, build
+from tests.support.trainers import BATCHES, VALIDATION, build
 
 
 def backbone_and_head():

@@ -32,18 +32,8 @@ from tests.support.problems import (
     whole,
 )
 from tests.support.processes import run_on_ranks
+from tests.support.wrappers import WRAPPERS, error_of, shard
 
-
-def shard(model):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model[0], mesh=mesh)  # 7 rows, so the shards are uneven
-    return fully_shard(model, mesh=mesh)
-
-
-WRAPPERS = {"plain": lambda model: model, "ddp": DistributedDataParallel, "fsdp": shard}
 # In the second, rank 0 holds only an ignored row. Group 3 is always on rank 1 alone.
 SPLITS = {"ranks": [5, 11], "no row on a rank": [1, 15], "micro-batches too": [1, 3, 9, 3]}
 STEP_CASES = [
@@ -54,13 +44,6 @@ STEP_CASES = [
 ]
 RESUME_CASES = [("plain", SWAD, "balanced"), ("fsdp", SWAD, "shuffled"), ("fsdp", None, "balanced")]
 VALIDATION = make_data(21, dtype=torch.float64)
-
-
-def error_of(function, *args, **options):
-    try:
-        function(*args, **options)
-    except Exception as error:
-        return error
 
 
 def loop_by_hand(rank):

@@ -12,7 +12,7 @@ from robustops.evaluation.metrics import GroupMetrics
 from robustops.losses import accumulate
 from robustops.training.selection import Selection
 from tests.support.problems import FEATURES, make_data, make_model, split
-from tests.training.test_trainer import BATCHES, build, weights_of
+from tests.support.trainers import BATCHES, build, weights_of
 
 INPUT, CLASS, GROUP = make_data(24)
 SCORES = INPUT[:, 0].sigmoid()
@@ -77,6 +77,36 @@ def test_a_function_that_broadcasts_is_refused(criterion, parts):
 def test_a_function_may_fit_the_shapes_itself(criterion):
     history = build(linear(), criterion).fit([(INPUT, SCORES)], [(INPUT, SCORES)], epochs=1)
     assert history.train_loss.values == [criterion(linear()(INPUT), SCORES).item()]
+
+
+@pytest.mark.parametrize(
+    ("last", "criterion", "threshold"),
+    [
+        (nn.Sigmoid(), lambda o, t: F.binary_cross_entropy(o[:, 0], t.float()), 0.5),
+        (nn.Identity(), lambda o, t: F.binary_cross_entropy_with_logits(o[:, 0], t.float()), 0),
+    ],
+)
+def test_a_function_that_is_binary_cross_entropy_has_its_accuracy(last, criterion, threshold):
+    data = [(INPUT, target := (INPUT[:, 0] > 0).long())]
+    trainer = build(nn.Sequential(linear(), last), criterion, lr=1)
+    result = trainer.fit(data, data, epochs=20).result
+    output = trainer.model(INPUT)
+    assert result.accuracy == ((output[:, 0] > threshold) == target).double().mean() > 0.9
+    assert result.loss == pytest.approx(criterion(output, target).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("most", [1, 9])
+def test_another_function_of_whole_numbers_is_selected_by_its_loss(outputs, most):
+    def criterion(output, target):
+        return (output.squeeze(1) - target).square().mean()
+
+    data = [(INPUT, target := (4 * INPUT[:, :outputs].squeeze(1)).long().clamp(0, most))]
+    trainer = build(linear(outputs), criterion)
+    history = trainer.fit(data, data, epochs=5)
+    assert math.isnan(history.result.accuracy)
+    assert history.result.loss == min(each.loss for each in history.validations)
+    assert history.result.loss == pytest.approx(criterion(trainer.model(INPUT), target).item())
 
 
 def test_cross_entropy_on_one_logit_is_refused():

@@ -28,23 +28,14 @@ from tests.support.problems import (
     train_by_hand,
     train_uneven,
 )
+from tests.support.trainers import BATCHES, VALIDATION, build, needs_cuda, weights_of
 
-BATCHES = split(make_data(64), 16)
 MISLABELLED = [(x, (y + 1) % 3) for x, y, _ in BATCHES]
-VALIDATION = split(make_data(90, seed=1), 32)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
 def device(request):
     return request.param
-
-
-def build(model=None, criterion=F.cross_entropy, lr=0.1, **options):
-    model = model or make_model()
-    parameters = parameters_of(model, *options.get("biased_models", ()))
-    options = {"progress": False, "device": "cpu"} | options
-    return Trainer(model, torch.optim.SGD(parameters, lr), criterion, **options)
 
 
 def record_weights(trainer):
@@ -54,10 +45,6 @@ def record_weights(trainer):
         lambda *_: seen.append(nn.utils.parameters_to_vector(trainer.model.parameters()).detach())
     )
     return seen
-
-
-def weights_of(trainer):
-    return nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
 
 
 @pytest.mark.parametrize("name", CRITERIA)

@@ -20,8 +20,7 @@ from torch.utils.data import (
 
 from tests.support.problems import make_data, make_model, split
 from tests.support.processes import run_on_ranks
-from tests.training.test_divergence import spoilt, state_of, stateful_trainer
-from tests.training.test_trainer import build, weights_of
+from tests.support.trainers import build, spoilt, state_of, stateful_trainer, weights_of
 
 ROWS = 33  # the last batch of 8 would hold one row
 INPUT, TARGET, _ = make_data(ROWS, dtype=torch.float64)
