@@ -1,7 +1,7 @@
 """The batch convention shared by `Trainer` and `evaluate`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,11 @@ class Batch(NamedTuple):
         bias_inputs: one input for each biased model, which otherwise get `input`.
         bias_logits: ready-made logits of biased models, ahead of those that are trained.
         prior: fixed probabilities for `GGDLoss`.
+
+    >>> def unpack(row):
+    ...     return Batch(row["image"], row["label"], group=row["place"])
+    >>> unpack({"image": torch.ones(2, 3), "label": torch.arange(2), "place": None}).target
+    tensor([0, 1])
     """
 
     input: Any
@@ -56,7 +61,7 @@ def as_labels(labels: Any, name: str, device: torch.device) -> Tensor:
             raise TypeError(
                 f"{name} must hold numbers ({error}); make_groups turns strings into ids"
             ) from None
-    return to_device(labels, device)
+    return cast(Tensor, to_device(labels, device))
 
 
 def to_device(value: Any, device: torch.device) -> Any:
@@ -96,5 +101,5 @@ def logits_of(output: Any) -> Tensor:
     if isinstance(output, Mapping):
         for key in ("logits", "out"):
             if key in output:
-                return output[key]
-    return getattr(output, "logits", output)
+                return cast(Tensor, output[key])
+    return cast(Tensor, getattr(output, "logits", output))

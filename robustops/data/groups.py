@@ -12,8 +12,8 @@ from torch import Tensor
 
 from robustops.checkpoint.values import stored_as
 from robustops.data.columns import as_array, category_order, columns_of, missing_value
+from robustops.support.numbers import MAX_GROUPS
 
-MAX_GROUPS = 1_000_000
 type Names = Sequence[Any] | Mapping[int, Any]
 
 
@@ -27,6 +27,9 @@ class Groups:
         counts: `(G,)` int64, the rows in each group; 0 for a combination that never occurs.
         names: one per group, such as `"label=1, sex=female"`.
         values: the distinct values of each column, in the order of their ids.
+
+    >>> make_groups(place=["water", "land", "water"]).counts.tolist()
+    [1, 2]
     """
 
     ids: Tensor
@@ -36,12 +39,17 @@ class Groups:
 
     @property
     def num_groups(self) -> int:
+        """G, the empty groups included."""
         return len(self.names)
 
     def encode(self, *columns: Any, **named_columns: Any) -> Tensor:
-        """The ids of other rows, such as a validation set, in the same numbering.
+        """The `(N,)` ids of other rows, such as a validation set, in the same numbering.
 
-        The columns are matched by name, or by position where they have none.
+        `columns` and `named_columns` are as in `make_groups`. They are matched by name, or by
+        position where they have none.
+
+        >>> make_groups(place=["water", "land"]).encode(["water"]).tolist()
+        [1]
         """
         given = _by_name(columns, named_columns)
         if len(given) == len(self.values) and list(given) == _positions(len(given)):
@@ -65,10 +73,18 @@ class Groups:
 def make_groups(*columns: Any, **named_columns: Any) -> Groups:
     """Number every combination of the columns' values, the first column changing slowest.
 
-    A column holds one number, boolean, string or date per row: a list, array or tensor, or a
-    column of pandas, polars, Arrow or `datasets`. A dict or a table of those libraries stands for
-    all its columns. Values are sorted, but an ordered categorical keeps its order. A missing
-    value is an error, as are more than 1,000,000 groups.
+    Values are sorted, but an ordered categorical keeps its order.
+
+    Args:
+        columns, named_columns: each holds one number, boolean, string or date per row: a list,
+            array or tensor, or a column of pandas, polars, Arrow or `datasets`. A dict or a table
+            of those libraries stands for all its columns. A keyword is the column's name.
+
+    Returns:
+        Each row's id, `(N,)`, and each group's count and name, `(G,)`.
+
+    Raises:
+        ValueError: a value is missing, or there would be over 2^24 groups, or 2^20 more than rows.
 
     >>> groups = make_groups(label=[0, 1, 1], place=["land", "water", "land"])
     >>> groups.ids.tolist(), groups.counts.tolist(), groups.names[3]
@@ -80,10 +96,13 @@ def make_groups(*columns: Any, **named_columns: Any) -> Groups:
     factors = {name: _factorize_in_order(column, name) for name, column in given.items()}
     values = {name: list(map(_storable, distinct)) for name, (distinct, _) in factors.items()}
     num_groups = math.prod(map(len, values.values()))
-    if not 0 < num_groups <= MAX_GROUPS:
+    # Each group gets a name, so a few rows must not be able to ask for gigabytes of them.
+    num_rows = max(len(code) for _, code in factors.values())
+    limit = min(MAX_GROUPS, num_rows + MAX_GROUPS // 16)
+    if not 0 < num_groups <= limit:
         sizes = {name: len(distinct) for name, distinct in values.items()}
         raise ValueError(
-            f"the columns must make 1 to {MAX_GROUPS:,} groups, "
+            f"the columns must make 1 to {limit:,} groups of their {num_rows:,} rows, "
             f"but their numbers of distinct values are {sizes}"
         )
     ids = _combine([code for _, code in factors.values()], values)

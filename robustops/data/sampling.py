@@ -88,7 +88,7 @@ class BalancedSampler(DistributedSampler[int]):
 
     @override
     def set_epoch(self, epoch: int, position: int | None = None) -> None:
-        """Choose the epoch of the next pass, and how many of this rank's draws it leaves out.
+        """Choose the next pass's `epoch`, and the `position` in this rank's draws where it starts.
 
         Without `position` the pass is whole, unless a state of that epoch was just loaded.
         """
@@ -113,6 +113,7 @@ class BalancedSampler(DistributedSampler[int]):
         return {"epoch": self.epoch + finished, "position": position, **self._settings()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume at the `state` of a sampler that had the same ids and settings."""
         for name, value in self._settings().items():
             if state.get(name) != value:
                 raise ValueError(

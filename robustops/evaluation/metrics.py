@@ -1,5 +1,7 @@
 """Per-group and per-class loss and accuracy, gathered a batch at a time."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -8,17 +10,30 @@ from torch import Tensor
 from robustops.data.batches import as_labels
 from robustops.data.groups import Names, as_names
 from robustops.evaluation.results import Evaluation
-from robustops.evaluation.scoring import LOSS_NAMES, RowLoss, Rows, score_rows
-from robustops.evaluation.tallies import Tallies, added
+from robustops.evaluation.scoring import (
+    LOSS_NAMES,
+    RowLoss,
+    ScoredRows,
+    by_label,
+    plain_loss,
+    score_rows,
+)
+from robustops.evaluation.tallies import Tallies, Totals, check_same_classes
 from robustops.losses import row_functions
+from robustops.ops.elements import by_row, expanded, shapes_match
 from robustops.support import ranks
+from robustops.support.assertions import can_read
 from robustops.support.counts import as_counts
+
+# Fewer logits than this may all lie in [0, 1] by chance.
+_MANY_ROWS = 16
 
 
 class GroupMetrics:
     """A streaming metric: `update` with each batch, then `compute` an `Evaluation`.
 
-    Classes and labels are on dimension 1 of the output.
+    Classes and labels are on dimension 1 of the output. Labels come last where the groups or
+    `class_names` say so, and count as one if their number changes, as a sequence's length does.
 
     Args:
         num_groups: by default the length of `group_names` or `train_counts`, or else the largest
@@ -26,13 +41,15 @@ class GroupMetrics:
         group_names, class_names: for the printed table. Several labels take one name each.
         train_counts: the groups' sizes in the training set, for `weighted_accuracy`.
         loss: the task. By default it is classification, and other targets are an error: class
-            indices or probabilities that sum to 1, or 0 and 1 for a single logit.
+            indices or probabilities that sum to 1, or 0 and 1 for a single logit, which
+            must not look like a probability.
             `"softmax"`: the same, but a row's scores may have any sum.
             `"sigmoid"`: each logit is a row, a yes-or-no decision at 0, with binary cross-entropy.
             `"squared"`: each value is a row of a regression, which has no accuracy.
             `"vqa"`: the top answer's score, and binary cross-entropy summed over the answers.
-            A torch loss, with any reduction, or a function that gives each row's loss. Such a
-            function has an accuracy if the targets are integers.
+            A torch loss, with any reduction, or a robustops criterion, which stands for its task.
+            A function that gives each row's loss. On integer targets it has an accuracy if they
+            are class ids, or if its values are binary cross-entropy of logits or probabilities.
         ignore_index: rows with this target are left out, except in a regression. By default the
             loss's own, or -100.
         synchronize: whether `compute` adds up all ranks, each of which must then call it.
@@ -54,11 +71,14 @@ class GroupMetrics:
         ignore_index: int | None = None,
         synchronize: bool = True,
     ) -> None:
+        own_index = row_functions.ignore_index_of(loss, -100)
+        loss = plain_loss(loss)
         if callable(loss):
             loss = row_functions.unreduced(loss)
         elif loss is not None and loss not in LOSS_NAMES:
             raise ValueError(f"loss must be one of {LOSS_NAMES} or a function, got {loss!r}")
-        own_index = row_functions.ignore_index_of(loss, -100)
+        if own_index == -100:
+            own_index = row_functions.ignore_index_of(loss, -100)
         if ignore_index in (None, -100):
             ignore_index = own_index
         elif own_index not in (ignore_index, -100):
@@ -80,43 +100,113 @@ class GroupMetrics:
 
     def reset(self) -> None:
         """Forget every batch so far."""
-        self._tallies: Tallies | None = None
-        self._num_labels, self._has_groups = 0, False
+        self._tallies: dict[int, Tallies] = {}  # by the number of labels
+        self._restored: list[Totals] = []
+        self._has_groups: bool | None = None
+        # The least and the greatest single output under the default loss.
+        self._extremes: tuple[Tensor, Tensor] | None = None
+        self._may_be_probabilities = self._loss is None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_tallies" not in state:  # 0.2.0 kept rows of loss, count, score and count again.
+            self._loss = "vqa" if self._loss == "sigmoid" else self._loss
+            self.reset()
+            stored = vars(self).pop("_classes"), vars(self).pop("_groups")
+            classes, groups = (x if x is None else x[[0, 2, 1]].cpu().double() for x in stored)
+            if classes is not None:
+                self._restored, self._has_groups = [Totals(classes, groups, 0)], groups is not None
 
     @torch.no_grad()
     def update(self, output: Tensor, target: Any, group: Any = None) -> None:
-        """Add a batch. `group` has one id per sample, per position or per row."""
+        """Add a batch. One that is refused leaves no trace.
+
+        Args:
+            output: `(N,)` or `(N, C, ...)` logits or values.
+            target: `(N, ...)` class ids, or one value for each of the output's.
+            group: one id per sample, per position or per row.
+        """
         if not isinstance(output, Tensor):
             raise TypeError(f"the model's output must be a tensor, got {type(output).__name__}")
         target = as_labels(target, "target", output.device)
         rows = score_rows(output, target, self._loss, self._ignore_index)
-        tallies = self._tallies
-        if tallies is None:
-            tallies = Tallies(rows.num_classes, self._num_groups)
-        elif (group is not None) != self._has_groups:
+        if self._has_groups not in (None, group is not None):
             raise ValueError("group was given with some batches and not with others")
-        elif (before := tallies.num_classes) != rows.num_classes:
-            raise ValueError(f"the output has {rows.num_classes} classes, but had {before}")
-        if group is not None:
-            group = _for_rows(as_labels(group, "group", output.device), rows)
-        tallies.add(rows, group)
-        self._tallies, self._num_labels = tallies, rows.num_labels
-        self._has_groups = group is not None
+        ids = None if group is None else as_labels(group, "group", output.device)
+        row_ids = None if ids is None else _for_rows(ids, rows)
+        rows, num_labels = self._labelled(rows, ids) if rows.is_decision else (rows, 0)
+        for count, earlier in self._tallies.items():
+            if not (count and num_labels):
+                check_same_classes(rows.num_classes, earlier.num_classes)
+        tallies = self._tallies.get(num_labels)
+        tallies = tallies or Tallies(rows.num_classes, num_labels, self._num_groups)
+        tallies.add(rows, row_ids)
+        self._tallies[num_labels], self._has_groups = tallies, group is not None
+        if self._may_be_probabilities and rows.is_decision and output.numel():
+            self._note_extremes(*output.aminmax())
+
+    def _labelled(self, rows: ScoredRows, group: Tensor | None) -> tuple[ScoredRows, int]:
+        """Decisions with two classes for each of their labels, and the number of those."""
+        shape = rows.loss.shape
+        if len(shape) == 1:
+            return rows, 1
+        if self._class_names is not None and len(self._class_names) == shape[1] != shape[-1]:
+            are_last = False
+        elif self._class_names is not None and len(self._class_names) == shape[-1] != shape[1]:
+            are_last = True
+        elif self._loss is None or len(shape) == 2:
+            are_last = False
+        elif group is not None and group.shape == shape[:-1]:
+            are_last = expanded(group, shape).stride(-1) == 0 or shape[-1] == 1
+        else:
+            are_last = shape[2:] == (1,)
+        dimension = len(shape) - 1 if are_last else 1
+        count = shape[dimension]
+        if count == 1 or (self._tallies and count not in self._tallies):
+            return rows, 1
+        return by_label(rows, dimension), count
+
+    def _note_extremes(self, low: Tensor, high: Tensor) -> None:
+        if self._extremes is not None:
+            low, high = low.minimum(self._extremes[0]), high.maximum(self._extremes[1])
+        self._extremes = low, high
+        if can_read(low) and (low < 0 or high > 1):
+            self._may_be_probabilities = False
+
+    def _totals(self) -> Totals:
+        """The totals of all ranks, which all raise the same errors."""
+        parts = self._restored + [tallies.read() for tallies in self._tallies.values()]
+        own = parts, [float(extreme) for extreme in self._extremes or ()]
+        gathered = ranks.from_all_ranks(own) if self._synchronize else [own]
+        parts = [part for each, _ in gathered for part in each]
+        count = sum(int(part.classes[2].sum()) for part in parts)
+        if count == 0:
+            raise ValueError("there is no row to evaluate: no batches, or only ignored targets")
+        extremes = [extreme for _, each in gathered for extreme in each]
+        # A head that starts at zero gives logits that are all 0.
+        if count >= _MANY_ROWS and any(extremes) and all(0 <= each <= 1 for each in extremes):
+            raise ValueError(
+                f"the model's one output lies in [0, 1] on all {count:,} rows, as a probability "
+                "does, but is read as a logit; pass loss=nn.BCELoss() for probabilities, or "
+                'loss="sigmoid" if these are logits'
+            )
+        return functools.reduce(Totals.plus, parts)
 
     def compute(self) -> Evaluation:
-        """The figures over every row so far. The metric can go on being updated."""
-        own = (None, None) if self._tallies is None else self._tallies.read(), self._num_labels
-        parts = ranks.from_all_ranks(own) if self._synchronize else [own]
-        classes = groups = None
-        for (more_classes, more_groups), _ in parts:
-            classes, groups = added(classes, more_classes), added(groups, more_groups)
-        num_labels = max(count for _, count in parts)
-        if classes is None or classes[2].sum() == 0:
-            raise ValueError("there is no row to evaluate: no batches, or only ignored targets")
+        """The figures over every row so far. The metric can go on being updated.
+
+        Raises:
+            ValueError: no row was counted, or the default loss was given probabilities.
+        """
+        classes, groups, num_labels = self._totals()
         if groups is None and self._train_counts is not None:
             raise ValueError("train_counts needs batches with a group")
         total, classes = classes.sum(1), classes[:, :-1]
         groups = classes[:, :0] if groups is None else groups
+        class_names = self._class_names
+        if num_labels and total[1].isnan():  # The function was no binary cross-entropy.
+            classes, class_names, num_labels = classes[:, :0], None, 0
+            groups = torch.stack([groups[0], groups[1] * math.nan, groups[2]])
         return Evaluation(
             loss=float(total[0] / total[2]),
             accuracy=float(total[1] / total[2]),
@@ -130,24 +220,24 @@ class GroupMetrics:
             class_loss=classes[0] / classes[2],
             class_accuracy=classes[1] / classes[2],
             class_counts=classes[2].long(),
-            class_names=_class_names(self._class_names, classes.shape[1], num_labels),
+            class_names=_class_names(class_names, classes.shape[1], num_labels),
             train_counts=self._train_counts,
             num_labels=num_labels,
         )
 
 
-def _for_rows(group: Tensor, rows: Rows) -> Tensor:
+def _for_rows(group: Tensor, rows: ScoredRows) -> Tensor:
     """The ids, if they are one per sample, and otherwise with one for each row."""
     shape = rows.loss.shape
+    # A position's classes make one row, and only where each output is a row can they share an id.
+    if rows.is_decision or rows.label is None or shapes_match(group.shape, shape):
+        is_by_position = len(shape) > 2 and group.shape == (shape[0], 1, *shape[2:])
+        group = group.expand(shape) if is_by_position else by_row(group, shape)
     if group.shape == shape or group.shape == shape[:1]:
         return group
-    if row_functions.is_elementwise(rows.loss, group):
-        return group.reshape(shape)
-    if rows.has_columns and row_functions.is_elementwise(position := rows.loss[:, :1], group):
-        return group.reshape(position.shape).expand(shape)
     raise ValueError(
-        f"group must have one id per sample, {tuple(shape[:1])}, or per row, {tuple(shape)}; "
-        f"got shape {tuple(group.shape)}"
+        f"group must have one id per sample, {tuple(shape[:1])}, per position or per row, "
+        f"{tuple(shape)}; got shape {tuple(group.shape)}"
     )
 
 

@@ -17,6 +17,18 @@ class Evaluation:
     and is left out of the summaries. Without groups the group tensors are empty. A regression has
     no classes, and NaN for every accuracy. With `num_labels` yes-or-no labels, label k has two
     classes: 2k for its negative rows and 2k + 1 for its positive ones.
+
+    Attributes:
+        loss, accuracy, count: the means over all counted rows, and their number.
+        group_loss, group_accuracy, group_counts, group_names: `(G,)`.
+        class_loss, class_accuracy, class_counts, class_names: `(C,)`.
+        train_counts: `(G,)`, as given to `evaluate`.
+        num_labels: the number of yes-or-no labels, or 0.
+
+    >>> import robustops, torch
+    >>> result = robustops.evaluate(torch.nn.Identity(), [(torch.eye(3), [0, 1, 1])])
+    >>> result.class_accuracy.tolist(), result.balanced_accuracy
+    ([1.0, 0.5, nan], 0.75)
     """
 
     loss: float
@@ -60,7 +72,10 @@ class Evaluation:
         return float(weights @ self.group_accuracy[present] / weights.sum())
 
     def table(self, by: Literal["group", "class"] | None = None) -> str:
-        """A line for each group or class, then the summaries. By group if there are groups."""
+        """A line for each group or class, as `by` says, then the summaries.
+
+        By default it is by group if there are groups.
+        """
         by = by or ("group" if self.group_names else "class")
         if by not in ("group", "class"):
             raise ValueError(f'by must be "group" or "class", got {by!r}')

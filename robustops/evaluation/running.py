@@ -14,7 +14,7 @@ from robustops.data.loaders import without_padding
 from robustops.evaluation.merging import merged
 from robustops.evaluation.metrics import GroupMetrics
 from robustops.evaluation.results import Evaluation
-from robustops.evaluation.scoring import RowLoss
+from robustops.evaluation.scoring import RowLoss, plain_loss
 from robustops.support import parallel, ranks
 from robustops.support.modes import preserved_modes
 from robustops.support.modules import without_parallel_wrapper
@@ -41,12 +41,13 @@ def evaluate(
     of the whole. The rows that a `DistributedSampler` repeats to even out the ranks are left out.
 
     Args:
-        model: returns logits or values, with classes and labels on dimension 1.
+        model: returns `(N,)` or `(N, C, ...)` logits or values.
         loader: yields `(input, target)`, `(input, target, group)` or what `unpack` takes.
         num_groups: by default the length of `group_names` or `train_counts`, or else the largest
             id seen plus one, which means waiting for the device.
         loss: the task, as `GroupMetrics` describes it: classification by default, `"softmax"`,
-            `"sigmoid"`, `"squared"`, `"vqa"`, a torch loss, or a function that gives each row's.
+            `"sigmoid"`, `"squared"`, `"vqa"`, a torch loss, a robustops criterion, or a function
+            that gives each row's loss.
         unpack: maps a batch to one of those forms or to a `Batch`.
         group_names, class_names: for the printed table. Several labels take one name each.
         train_counts: the groups' sizes in the training set, for `weighted_accuracy`.
@@ -81,7 +82,7 @@ def evaluate(
             batches = _in_step_with_all_ranks(batches, model, device)
         scored = ((predict(model, each.input, device), each.target, each.group) for each in batches)
         # A user's function sees the user's batches.
-        for batch in scored if callable(loss) else merged(scored):
+        for batch in scored if callable(plain_loss(loss)) else merged(scored):
             metrics.update(*batch)
             del batch  # large logits must be freed before the next are made
     return metrics.compute()

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robustops.losses import row_functions
+from robustops.losses import Criterion, row_functions
 from robustops.ops.cross_entropy import cross_entropy
+from robustops.ops.elements import along, expanded, like_input
 from robustops.support.assertions import can_read, require
 
 LOSS_NAMES = ("softmax", "sigmoid", "squared", "vqa")
@@ -16,17 +17,19 @@ type RowLoss = Literal["softmax", "sigmoid", "squared", "vqa"] | Callable[[Tenso
 
 # Probabilities that were rounded to two decimals or to bfloat16 still count as a distribution.
 _SUM_TOLERANCE = 0.03
+# On the probability that a loss gives the target, which saturation and rounding hardly move.
+_BCE_TOLERANCE, _BFLOAT16_TOLERANCE = 0.01, 0.06
 _WIDE_ROW = 64  # numpy reads 64 floats at a time
 
 
-class Rows(NamedTuple):
+class ScoredRows(NamedTuple):
     """Tensors of one shape, `(N,)` or `(N, d1, ...)`.
 
     Attributes:
-        score, label: None for a regression. A row with no class has the label `num_classes`.
+        score: None or NaN where the task has no accuracy.
+        label: None for a regression. A row with no class has the label `num_classes`.
         counted: None if every row is.
-        num_labels: how many yes-or-no labels there are, each with two of the classes.
-        has_columns: whether dimension 1 holds the several outputs of one position.
+        is_decision: whether each row is one output's yes or no, its label being the right answer.
     """
 
     loss: Tensor
@@ -34,22 +37,33 @@ class Rows(NamedTuple):
     label: Tensor | None = None
     counted: Tensor | None = None
     num_classes: int = 0
-    num_labels: int = 0
-    has_columns: bool = False
+    is_decision: bool = False
 
 
-def score_rows(output: Tensor, target: Tensor, loss: RowLoss | None, ignore_index: int) -> Rows:
+def plain_loss(loss: RowLoss | None) -> RowLoss | None:
+    """The task of one of our criteria, unless it gives each row's loss. Others stay as they are."""
+    if isinstance(loss, Criterion) and getattr(loss, "reduction", None) != "none":
+        task: RowLoss = loss.loss
+        return task
+    return loss
+
+
+def score_rows(
+    output: Tensor, target: Tensor, loss: RowLoss | None, ignore_index: int
+) -> ScoredRows:
     if output.ndim == 0:  # squeeze() on a last batch of one sample
         output, target = output.unsqueeze(0), torch.atleast_1d(target)
     if callable(loss):
         return _by_function(output, target, loss, ignore_index)
     if loss == "squared":
         output = _widened(output)
-        return _regression((output - _like(output, target)).square())
+        return ScoredRows(_without_lone_column((output - _like(output, target)).square()))
     return _classification(output, target, loss, ignore_index)
 
 
-def _classification(output: Tensor, target: Tensor, loss: str | None, ignore_index: int) -> Rows:
+def _classification(
+    output: Tensor, target: Tensor, loss: str | None, ignore_index: int
+) -> ScoredRows:
     if not output.is_floating_point():
         raise TypeError(f"the model's output must be floating-point logits, not {output.dtype}")
     is_elementwise = row_functions.is_elementwise(output, target)
@@ -60,7 +74,7 @@ def _classification(output: Tensor, target: Tensor, loss: str | None, ignore_ind
     return _indexed(output, target, loss, ignore_index)
 
 
-def _indexed(output: Tensor, target: Tensor, loss: str | None, ignore_index: int) -> Rows:
+def _indexed(output: Tensor, target: Tensor, loss: str | None, ignore_index: int) -> ScoredRows:
     # Also under a sigmoid, this call is what checks the targets' type, shape and range.
     losses = cross_entropy(output, target, ignore_index=ignore_index, reduction="none")
     target, num_classes = target.long(), output.shape[1]
@@ -70,10 +84,10 @@ def _indexed(output: Tensor, target: Tensor, loss: str | None, ignore_index: int
         picked = _picked(logits, target * counted)
         losses = (F.softplus(logits).sum(1) - picked) / (1 if loss == "vqa" else num_classes)
     top, predicted = _top(output)
-    return Rows(losses, (predicted == target) & ~top.isnan(), target, counted, num_classes)
+    return ScoredRows(losses, (predicted == target) & ~top.isnan(), target, counted, num_classes)
 
 
-def _soft(output: Tensor, target: Tensor, loss: str | None) -> Rows:
+def _soft(output: Tensor, target: Tensor, loss: str | None) -> ScoredRows:
     """A prediction earns the target's score for it."""
     is_valid = (target >= 0) & (target <= 1)
     if loss is None:
@@ -94,11 +108,11 @@ def _soft(output: Tensor, target: Tensor, loss: str | None) -> Rows:
     score = _picked(target, predicted) * ~top.isnan()
     best, label = _top(target)
     num_classes = output.shape[1]
-    return Rows(losses, score, label.masked_fill(best <= 0, num_classes), None, num_classes)
+    return ScoredRows(losses, score, label.masked_fill(best <= 0, num_classes), None, num_classes)
 
 
-def _decisions(output: Tensor, target: Tensor, ignore_index: int, takes_soft: bool) -> Rows:
-    """Each logit says yes if it is above 0. Label k has the classes 2k, no, and 2k + 1, yes."""
+def _decisions(output: Tensor, target: Tensor, ignore_index: int, takes_soft: bool) -> ScoredRows:
+    """Each logit says yes if it is above 0."""
     logits, target = _without_lone_column(output), _without_lone_column(_like(output, target))
     logits, counted = logits.to(target.dtype), target != ignore_index
     if takes_soft:
@@ -114,45 +128,82 @@ def _decisions(output: Tensor, target: Tensor, ignore_index: int, takes_soft: bo
     losses = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
     is_positive = target > 0.5
     score = torch.where(is_positive, logits > 0, logits <= 0)
-    if output.ndim == 1 or output.shape[1] == 1:
-        return Rows(losses, score, is_positive, counted, 2, 1)
-    num_labels = output.shape[1]
-    negatives = torch.arange(0, 2 * num_labels, 2, dtype=torch.int32, device=output.device)
-    label = negatives.view(-1, *[1] * (output.ndim - 2)) + is_positive
-    return Rows(losses, score, label, counted, 2 * num_labels, num_labels, has_columns=True)
-
-
-def _regression(losses: Tensor) -> Rows:
-    return Rows(_without_lone_column(losses), has_columns=losses.ndim > 1 and losses.shape[1] > 1)
+    return ScoredRows(losses, score, is_positive, counted, 2, is_decision=True)
 
 
 def _by_function(
     output: Tensor, target: Tensor, loss: row_functions.Function, ignore_index: int
-) -> Rows:
+) -> ScoredRows:
     """The function gives the losses, and the accuracy is that of the task which it implies."""
     task = row_functions.task_of(loss)
     if task in ("logits", "probabilities", "values"):
         output = _widened(output)
         target = _like(output, target).to(output.dtype)
     if task == "values" or (task is None and target.is_floating_point()):
-        return _regression(row_functions.apply(loss, output, target))
+        return ScoredRows(row_functions.apply(loss, output, target))
     if task in ("logits", "probabilities"):
         logits = output if task == "logits" else output - 0.5
         rows = _decisions(logits, target, ignore_index, takes_soft=True)
         target = target.clamp(0, 1)  # BCELoss refuses an ignored row's target
     elif task is None and row_functions.is_elementwise(output, target):
-        rows = _decisions(output, target, ignore_index, takes_soft=False)
+        losses = row_functions.apply(loss, output, target)
+        return _decisions_if_binary(losses, _widened(output), target, ignore_index)
     else:
         rows = _classification(output, target, "softmax", ignore_index)
     losses = row_functions.apply(loss, output, target)
-    if row_functions.is_elementwise(rows.loss, losses):
-        return rows._replace(loss=losses.reshape(rows.loss.shape))
-    if rows.has_columns and row_functions.is_elementwise(rows.loss[:, :1], losses):
-        return rows._replace(loss=losses.reshape(rows.loss[:, :1].shape).expand_as(rows.loss))
-    raise ValueError(
-        f"loss must return one value per row, {tuple(rows.loss.shape)}, "
+    if not row_functions.is_elementwise(rows.loss, losses):
+        raise _not_one_per_row(losses, rows.loss)
+    return rows._replace(loss=losses.reshape(rows.loss.shape))
+
+
+def _decisions_if_binary(
+    losses: Tensor, output: Tensor, target: Tensor, ignore_index: int
+) -> ScoredRows:
+    """Whole targets under an unknown function may be labels or amounts, and the output anything.
+
+    Only losses that equal binary cross-entropy, or its mean over a sample or a position, show that
+    the output holds logits or probabilities. Otherwise the scores are NaN. No GPU waits for this.
+    """
+    try:
+        losses = expanded(losses, output.shape)
+    except RuntimeError:
+        raise _not_one_per_row(losses, output) from None
+    target = _like(output, target)
+    counted, is_positive = target != ignore_index, target == 1
+    is_binary = (is_positive | (target == 0) | ~counted).all()
+    shared = [axis for axis in range(1, losses.ndim) if losses.stride(axis) == 0]
+    likelihood = (-_widened(losses)).exp()
+    tolerance = _BFLOAT16_TOLERANCE if losses.dtype == torch.bfloat16 else _BCE_TOLERANCE
+
+    def equals(bce: Tensor) -> Tensor:
+        bce = bce.where(counted, torch.nan)
+        bce = bce.nanmean(shared, keepdim=True) if shared else bce
+        is_close = ((-bce).exp() - likelihood).abs() <= tolerance
+        return is_binary & (is_close | ~counted | (output.isnan() & losses.isnan())).all()
+
+    are_logits = equals(F.softplus(torch.where(is_positive, -output, output)))
+    are_probabilities = equals(-torch.where(is_positive, output, 1 - output).log())
+    are_probabilities &= ~(((output < 0) | (output > 1)) & counted).any()
+    threshold = 0.5 * are_probabilities
+    is_right = torch.where(is_positive, output > threshold, output <= threshold)
+    score = torch.where(are_logits | are_probabilities, is_right.float(), torch.nan)
+    return ScoredRows(losses, score, is_positive, counted, 2, is_decision=True)
+
+
+def _not_one_per_row(losses: Tensor, rows: Tensor) -> ValueError:
+    return ValueError(
+        f"loss must return one value per row, {tuple(rows.shape)}, "
         f"but returned the shape {tuple(losses.shape)}"
     )
+
+
+def by_label(rows: ScoredRows, dimension: int) -> ScoredRows:
+    """Give label k along `dimension` two classes of its own: 2k, no, and 2k + 1, yes."""
+    assert rows.label is not None
+    size = 2 * rows.loss.shape[dimension]
+    negatives = torch.arange(0, size, 2, dtype=torch.int32, device=rows.loss.device)
+    label = along(negatives, dimension, rows.loss.shape) + rows.label
+    return rows._replace(label=label, num_classes=size)
 
 
 def _top(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -172,12 +223,7 @@ def _picked(values: Tensor, places: Tensor) -> Tensor:
 
 def _like(output: Tensor, target: Tensor) -> Tensor:
     """The target in the output's shape, and in a type that holds both."""
-    if not row_functions.is_elementwise(output, target):
-        raise ValueError(
-            f"the target must have one value for each of the output's, {tuple(output.shape)}, "
-            f"but has the shape {tuple(target.shape)}"
-        )
-    target = _widened(target).reshape(output.shape)
+    target = like_input(_widened(target), output)
     return target.to(torch.promote_types(target.dtype, output.dtype))
 
 
@@ -186,4 +232,4 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def _without_lone_column(values: Tensor) -> Tensor:
-    return values.squeeze(1) if values.ndim > 1 else values
+    return values.squeeze(1) if values.ndim == 2 else values

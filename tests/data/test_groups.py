@@ -62,8 +62,9 @@ def test_other_rows_get_the_same_numbering_though_they_lack_values():
     ("columns", "message"),
     [
         ({}, "one or more columns"),
-        ({"a": []}, "1 to 1,000,000 groups"),
-        ({"a": range(2000), "b": range(2000)}, "1 to 1,000,000 groups"),
+        ({"a": []}, "1 to 1,048,576 groups"),
+        ({"a": range(2000), "b": range(2000)}, "1 to 1,050,576 groups"),
+        (dict.fromkeys("abcdefgh", range(2000)), "1 to 1,050,576 groups"),
         ({"a": [0, 1], "b": [0]}, "differ in length"),
         ({"a": [0.0, float("nan")]}, "a has a missing value"),
         ({"a": ["x", float("nan")]}, "a has a missing value"),

@@ -57,7 +57,7 @@ def test_a_constant_model_is_not_perfect_because_one_label_is_always_on():
     assert result.class_names[:3] == ["a: no", "a: yes", "b: no"]
     assert measure(logits, target, group, loss="vqa").accuracy == 1
     by_sample = measure(logits, target, group, loss=lambda z, y: (z - y).abs().sum(1))
-    assert by_sample.accuracy == result.accuracy
+    assert math.isnan(by_sample.accuracy)  # the output could as well be a regression's
     assert by_sample.loss == (logits - target).abs().sum(1).mean()
 
 
