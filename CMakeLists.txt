@@ -16,12 +16,13 @@ set(FLAGS_portable "")
 set(FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cpp)
 
 # Separate modules, so that the linker can never hand an AVX-512 copy of an inline function to
 # the portable build.
 foreach(name IN LISTS INSTRUCTION_SETS)
   pybind11_add_module(_${name} NO_EXTRAS ${SOURCES})
+  target_include_directories(_${name} PRIVATE csrc)
   target_compile_definitions(_${name} PRIVATE MODULE_NAME=_${name})
   target_compile_options(_${name} PRIVATE ${FLAGS_${name}} -Wall -Wextra -Wno-psabi
                          -ffp-contract=fast -fno-math-errno -fno-trapping-math

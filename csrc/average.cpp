@@ -1,8 +1,8 @@
 // average += weight * (value - average) over many tensors at once.
 #include <pybind11/pybind11.h>
 
-#include "dtypes.h"
-#include "parallel.h"
+#include "tensor/dtypes.h"
+#include "tensor/parallel.h"
 
 namespace robustops {
 namespace {

@@ -1,15 +1,26 @@
 // Losses of single elements: given ones, binary cross-entropy on logits, and squared error.
 // robustops/kernels/reference/elements.py defines the formulas.
-#include "simd_math.h"
-#include "step.h"
+#include "simd/maths.h"
+#include "step/passes.h"
 
 namespace robustops {
 namespace {
 
 // The fields of Elements in robustops/kernels/interface.py.
 enum Field {
-  kInput, kGroup, kMask, kTarget, kSampleWeight, kPosWeight, kLogitOffset, kNumGroups, kIsSigmoid,
-  kIgnoreIndex, kSampleWeightRepeat, kPosWeightRepeat, kLogitOffsetRepeat
+  kInput,
+  kGroup,
+  kMask,
+  kTarget,
+  kSampleWeight,
+  kPosWeight,
+  kLogitOffset,
+  kNumGroups,
+  kIsSigmoid,
+  kIgnoreIndex,
+  kSampleWeightRepeat,
+  kPosWeightRepeat,
+  kLogitOffsetRepeat
 };
 
 // Row i has the value at i / repeat % length.
@@ -41,8 +52,8 @@ Elements parse(Object batch) {
   return {rows,
           input.dense(rows),
           TensorView(field(batch, kTarget), "target").dense(rows),
-          read_grouping(field(batch, kGroup), field(batch, kNumGroups).cast<int64_t>(), input.size(0),
-                        input.size(1) * input.size(2)),
+          read_grouping(field(batch, kGroup), field(batch, kNumGroups).cast<int64_t>(),
+                        input.size(0), input.size(1) * input.size(2)),
           TensorView(field(batch, kMask), "mask").values<uint8_t>(rows),
           repeating(kSampleWeight, kSampleWeightRepeat, "sample_weight"),
           repeating(kPosWeight, kPosWeightRepeat, "pos_weight"),
@@ -69,12 +80,14 @@ class Cycle {
     const auto& [values, length, repeat] = source_;
     PerRow<T> distinct;
     T* const into = repeat == 1 ? to : &distinct[0];
-    const int64_t start = first / repeat % length, size = (first + count - 1) / repeat - first / repeat + 1;
+    const int64_t start = first / repeat % length,
+                  size = (first + count - 1) / repeat - first / repeat + 1;
     const int64_t before_end = std::min(size, length - start);
     values.read(start, before_end, into);
     values.read(0, size - before_end, into + before_end);
     if (repeat == 1) return;
-    for (int64_t begin = 0, run = repeat - first % repeat, i = 0; begin < count; run = repeat, ++i) {
+    for (int64_t begin = 0, run = repeat - first % repeat, i = 0; begin < count;
+         run = repeat, ++i) {
       std::fill_n(to + begin, std::min(run, count - begin), distinct[i]);
       begin += std::min<int64_t>(run, count);
     }
@@ -154,9 +167,8 @@ class ElementKernel {
     } else {
       read_inputs();
       if (!batch_.target) {
-        for_each<Losses, Gradients>(losses, upstream, [](int, V z) INLINE_LAMBDA {
-          return std::pair{z, splat(T(1))};
-        });
+        for_each<Losses, Gradients>(
+            losses, upstream, [](int, V z) INLINE_LAMBDA { return std::pair{z, splat(T(1))}; });
       } else if (!batch_.is_sigmoid) {
         for_each<Losses, Gradients>(losses, upstream, [&](int i, V z) INLINE_LAMBDA {
           const V error = z - load(&target_[i]);
@@ -230,11 +242,13 @@ void with_kernel(const Elements& batch, Run run) {
 void forward(Object fields, Object head, int kind, Object result, Object coefficient, Object saved,
              Object gradient, double upstream, int threads) {
   const Elements batch = parse(fields);
-  ForwardPass pass(batch.rows, batch.grouping, head, HeadKind(kind), result, coefficient, saved, threads);
+  ForwardPass pass(batch.rows, batch.grouping, head, HeadKind(kind), result, coefficient, saved,
+                   threads);
   const Array early = TensorView(gradient, "gradient", Origin::Fresh).dense(batch.rows);
   if (early) early.advise_huge_pages(batch.rows);
   with_kernel(batch, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
-    pass.run<decltype(zero)>(make_kernel, chunk_rows, early, upstream, !batch.mask && !batch.is_sigmoid);
+    pass.run<decltype(zero)>(make_kernel, chunk_rows, early, upstream,
+                             !batch.mask && !batch.is_sigmoid);
   });
 }
 
@@ -246,7 +260,8 @@ void backward(Object fields, Object saved, Object upstream, Object coefficient, 
   gradient.advise_huge_pages(batch.rows);
   with_kernel(batch, [&](auto zero, auto make_kernel, int64_t chunk_rows) {
     // The backward pass has no table of sums to pay for.
-    pass.run<decltype(zero)>(make_kernel, std::min(chunk_rows, rows_per_chunk(batch.rows, 2)), gradient);
+    pass.run<decltype(zero)>(make_kernel, std::min(chunk_rows, rows_per_chunk(batch.rows, 2)),
+                             gradient);
   });
 }
 

@@ -1,5 +1,5 @@
 // The extension module. It does not link libtorch, so it outlives a torch upgrade.
-#include "tensors.h"
+#include "tensor/tensors.h"
 
 namespace robustops {
 void bind_average(pybind11::module_& module);

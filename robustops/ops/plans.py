@@ -46,6 +46,8 @@ def planned(batch: Operands) -> Plan:
 def known_plan(batch: Operands) -> Plan | None:
     """The plan of a batch as a user gave it, if one like it needed no conversion before."""
     try:
-        return plans.get(signature(batch))
+        # 4.0 would pass for 4 in a key.
+        is_whole = type(batch.ignore_index) is type(batch.num_groups) is int
+        return plans.get(signature(batch)) if is_whole else None
     except (AttributeError, TypeError, RuntimeError):  # The checks will name what is wrong.
         return None

@@ -75,6 +75,8 @@ def test_a_known_signature_is_still_guarded_and_routed():
     assert_close(ro.cross_entropy(negated, target, torch.ones(3)), expected)
     with pytest.raises(IndexError, match="target holds 3"):
         ro.cross_entropy(logits, target + 1, torch.ones(3))
+    with pytest.raises(TypeError, match="ignore_index must be an integer"):
+        ro.cross_entropy(logits, target, torch.ones(3), ignore_index=-100.0)
     logits.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="has been freed"):
         ro.cross_entropy(logits, target, torch.ones(3))

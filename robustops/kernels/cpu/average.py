@@ -11,7 +11,7 @@ from robustops.kernels.reference.average import Launch, Span, Weight
 
 # Each span starts on a multiple of this, so that threads never split a cache line.
 _ALIGNMENT = 64
-# The values of DType in csrc/dtypes.h.
+# The values of DType in csrc/tensor/dtypes.h.
 _TYPE_CODES = {
     torch.float64: 0,
     torch.float32: 1,

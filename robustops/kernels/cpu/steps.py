@@ -11,7 +11,7 @@ from robustops.kernels.cpu.native import native
 from robustops.kernels.interface import Cvar, Dro, Keep, Operands, Output, Plan, Rows, Share, Total
 from robustops.support.dtypes import compute_type
 
-# The values of HeadKind in csrc/heads.h.
+# The values of HeadKind in csrc/step/heads.h.
 _ROWS, _TOTALS, _GROUPS = range(3)
 _OUTPUT_KINDS = {Output.ROWS: _ROWS, Output.TOTALS: _TOTALS, Output.GROUPS: _GROUPS}
 _LOSS_KINDS = {Total: 3, Share: 4, Dro: 5, Cvar: 6}
@@ -39,7 +39,7 @@ def _guess_for(*kind_of_step: Any) -> _Guess:
 
 
 class _Plan:
-    # csrc/tensors.h compares each operand with what the kernel will touch.
+    # csrc/tensor/tensors.h compares each operand with what the kernel will touch.
     reads_any_signature = True
 
     def __init__(self, batch: Operands) -> None:

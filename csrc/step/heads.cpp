@@ -1,12 +1,12 @@
 // From the groups' totals to the loss. robustops/kernels/reference/heads.py defines the formulas.
-#include "heads.h"
+#include "step/heads.h"
 
 #include <cmath>
 #include <numeric>
 #include <string>
 #include <vector>
 
-#include "simd_math.h"
+#include "simd/maths.h"
 
 namespace robustops {
 namespace {
@@ -82,7 +82,8 @@ struct Batch {
   ALWAYS_INLINE V if_present(int64_t g, V value) const { return count.at(g) > 0.0 ? value : V{}; }
 
   void refuse_strays(const PerGroup& training_count) const {
-    if (total([&](int64_t g) { return training_count.at(g) > 0.0 ? V{} : count.at(g); }) == 0) return;
+    if (total([&](int64_t g) { return training_count.at(g) > 0.0 ? V{} : count.at(g); }) == 0)
+      return;
     int64_t g = 0;
     while (g < groups - 1 && (count[g] == 0 || training_count[g] > 0)) ++g;
     throw std::invalid_argument("group holds " + std::to_string(g) +
@@ -101,7 +102,8 @@ class TotalHead : public Head {
 
   void foresee(double* totals, double* coefficient) override {
     const double divisor = divisor_of(Batch(totals, groups_));
-    for (int64_t g = 0; g < groups_; ++g) coefficient[g] = (weights_.data ? weights_[g] : 1) / divisor;
+    for (int64_t g = 0; g < groups_; ++g)
+      coefficient[g] = (weights_.data ? weights_[g] : 1) / divisor;
   }
 
   double apply(double* totals, double* coefficient) override {
@@ -109,7 +111,8 @@ class TotalHead : public Head {
     foresee(totals, coefficient);
     if (!weights_.data) return batch.sum[0] / divisor_of(batch);
     batch.refuse_strays(weights_);
-    return batch.total([&](int64_t g) { return batch.sum.at(g) * weights_.at(g); }) / divisor_of(batch);
+    return batch.total([&](int64_t g) { return batch.sum.at(g) * weights_.at(g); }) /
+           divisor_of(batch);
   }
 
  private:
@@ -226,18 +229,22 @@ class DroHead : public WeighingHead {
 
  private:
   ALWAYS_INLINE V next_absence(const Batch& batch, int64_t g) const {
-    return kAbsenceMemory * absence_.at(g) + (batch.count.at(g) > 0.0 ? V{} : splat(1 - kAbsenceMemory));
+    return kAbsenceMemory * absence_.at(g) +
+           (batch.count.at(g) > 0.0 ? V{} : splat(1 - kAbsenceMemory));
   }
 
   void write_weights(const Batch& batch, PerGroup weights) const override {
     const bool compensates = absence_.data && is_training_;
     batch.for_each([&](int64_t g) {
       const V weight = if_trained(g, exp_nonpositive(log_weights_.at(g)));
-      weights.set(g, compensates ? batch.if_present(g, weight / (1 - next_absence(batch, g))) : weight);
+      weights.set(
+          g, compensates ? batch.if_present(g, weight / (1 - next_absence(batch, g))) : weight);
     });
   }
 
-  double adjustment_in_loss() const override { return scale_.data ? ratio(scale_[0], level_[1]) : 1; }
+  double adjustment_in_loss() const override {
+    return scale_.data ? ratio(scale_[0], level_[1]) : 1;
+  }
 
   void count_step(const Batch& batch) override {
     if (absence_.data) batch.for_each([&](int64_t g) { absence_.set(g, next_absence(batch, g)); });
@@ -260,8 +267,9 @@ class DroHead : public WeighingHead {
     const PerGroup& shares = score;
     if (has_level) level_[1] = kMemory * level_[1] + write_shares(batch, shares);
     if (scale_.data) {
-      scale_[0] = kMemory * scale_[0] +
-                  batch.total([&](int64_t g) { return shares.at(g) * -negative_magnitude(batch.mean(g)); });
+      scale_[0] = kMemory * scale_[0] + batch.total([&](int64_t g) {
+        return shares.at(g) * -negative_magnitude(batch.mean(g));
+      });
     }
     const double unit = adjustment_in_loss();
     const PerGroup reference = training_count_.row(2);
@@ -274,20 +282,25 @@ class DroHead : public WeighingHead {
     if (has_level) level_[0] = kMemory * level_[0] + weighted;
     if (!absent_at_level_) return;
     const V baseline = splat(ratio(level_[0], level_[1]));
-    batch.for_each([&](int64_t g) { score.set(g, batch.count.at(g) > 0.0 ? score.at(g) : baseline); });
+    batch.for_each(
+        [&](int64_t g) { score.set(g, batch.count.at(g) > 0.0 ? score.at(g) : baseline); });
   }
 
   void move(const Batch& batch, PerGroup score) override {
     write_scores(batch, score);
-    const auto magnitude = [&](int64_t g) { return if_trained(g, -negative_magnitude(score.at(g))); };
-    const double rate = ratio(step_size_, normalizes_ ? batch.total(magnitude) : adjustment_in_loss());
+    const auto magnitude = [&](int64_t g) {
+      return if_trained(g, -negative_magnitude(score.at(g)));
+    };
+    const double rate =
+        ratio(step_size_, normalizes_ ? batch.total(magnitude) : adjustment_in_loss());
     batch.for_each([&](int64_t g) { score.set(g, log_weights_.at(g) + rate * score.at(g)); });
     const double top = batch.largest(training_count_, [&](int64_t g) { return score.at(g); });
     const double log_sum = std::log(
         batch.total([&](int64_t g) { return if_trained(g, exp_nonpositive(score.at(g) - top)); }));
     batch.for_each([&](int64_t g) { log_weights_.set(g, (score.at(g) - top) - log_sum); });
     if (smoothing_ == 0) return;
-    const double floor = smoothing_ / batch.total([&](int64_t g) { return if_trained(g, splat(1.0)); });
+    const double floor =
+        smoothing_ / batch.total([&](int64_t g) { return if_trained(g, splat(1.0)); });
     batch.for_each([&](int64_t g) {
       const V mixed = (1 - smoothing_) * exp_nonpositive(log_weights_.at(g)) + floor;
       log_weights_.set(g, log_nonnegative(if_trained(g, mixed)));
@@ -352,9 +365,10 @@ class CvarHead : public WeighingHead {
 void apply_head(Object totals, Object head, int kind, Object loss, Object coefficient) {
   const TensorView given(totals, "totals", Origin::Fresh);
   const int64_t groups = given.size(2);
-  double* const coefficients = TensorView(coefficient, "coefficient", Origin::Fresh).required<double>(groups);
-  const double value =
-      read_head(head, HeadKind(kind), groups)->apply(given.required<double>(2 * groups), coefficients);
+  double* const coefficients =
+      TensorView(coefficient, "coefficient", Origin::Fresh).required<double>(groups);
+  const double value = read_head(head, HeadKind(kind), groups)
+                           ->apply(given.required<double>(2 * groups), coefficients);
   write_result(loss, 1, &value);
 }
 
@@ -362,11 +376,16 @@ void apply_head(Object totals, Object head, int kind, Object loss, Object coeffi
 
 std::unique_ptr<Head> read_head(Object head, HeadKind kind, int64_t groups) {
   switch (kind) {
-    case HeadKind::Total: return std::make_unique<TotalHead>(head, groups);
-    case HeadKind::Share: return std::make_unique<ShareHead>(head, groups);
-    case HeadKind::Dro: return std::make_unique<DroHead>(head, groups);
-    case HeadKind::Cvar: return std::make_unique<CvarHead>(head, groups);
-    default: return nullptr;
+    case HeadKind::Total:
+      return std::make_unique<TotalHead>(head, groups);
+    case HeadKind::Share:
+      return std::make_unique<ShareHead>(head, groups);
+    case HeadKind::Dro:
+      return std::make_unique<DroHead>(head, groups);
+    case HeadKind::Cvar:
+      return std::make_unique<CvarHead>(head, groups);
+    default:
+      return nullptr;
   }
 }
 
@@ -376,7 +395,8 @@ void write_result(Object tensor, int64_t size, const double* values) {
 
 void summarise(const double* totals, int64_t groups, Object summary, double* coefficient) {
   const double* const count = totals + groups;
-  auto* const whole_counts = TensorView(field(summary, 1), "counts", Origin::Fresh).required<int64_t>(groups);
+  auto* const whole_counts =
+      TensorView(field(summary, 1), "counts", Origin::Fresh).required<int64_t>(groups);
   write_result(field(summary, 0), groups, totals);
   for (int64_t g = 0; g < groups; ++g) coefficient[g] = totals[g] / std::max(count[g], 1.0);
   write_result(field(summary, 2), groups, coefficient);

@@ -1,14 +1,28 @@
 // Runs the row kernel over a whole batch: losses, their gradient, and pseudo-labels.
-#include "row_kernel.h"
+#include "rows/row_kernel.h"
 
 namespace robustops {
 namespace {
 
 // The fields of Rows in robustops/kernels/interface.py.
 enum Field {
-  kInput, kTarget, kGroup, kWeight, kSampleWeight, kLogitOffset, kTargetMargin, kPrior,
-  kCurriculum, kBiasLogits, kNumGroups, kIgnoreIndex, kLabelSmoothing, kLogitScale, kIsBinary,
-  kCountsWeights, kHostCurriculum
+  kInput,
+  kTarget,
+  kGroup,
+  kWeight,
+  kSampleWeight,
+  kLogitOffset,
+  kTargetMargin,
+  kPrior,
+  kCurriculum,
+  kBiasLogits,
+  kNumGroups,
+  kIgnoreIndex,
+  kLabelSmoothing,
+  kLogitScale,
+  kIsBinary,
+  kCountsWeights,
+  kHostCurriculum
 };
 
 std::optional<double> read_curriculum(Object curriculum, Object number) {
@@ -65,7 +79,9 @@ void with_kernel(const Rows& rows, bool writes_matrix, Run run) {
     const int64_t streams = operands + writes_matrix;
     const int elements = kBlockElements / (streams == 1 ? 1 : streams <= 3 ? 2 : 4);
     if (AcrossRows<T>::suits(rows.input, rows.shape)) {
-      run(zero, [&] { return RowKernel<T, AcrossRows<T>>(rows, vectors, elements); }, round_up(chunk_rows, 64));
+      run(
+          zero, [&] { return RowKernel<T, AcrossRows<T>>(rows, vectors, elements); },
+          round_up(chunk_rows, 64));
     } else {
       run(zero, [&] { return RowKernel<T, AlongClasses<T>>(rows, vectors, elements); }, chunk_rows);
     }

@@ -8,7 +8,7 @@
 
 #include <string>
 
-#include "ids.h"
+#include "tensor/ids.h"
 
 namespace robustops {
 
@@ -37,7 +37,8 @@ inline const Exchange* exchange = nullptr;
 
 inline void connect() {
   const auto tensor_type = pybind11::module_::import("torch").attr("Tensor");
-  exchange = pybind11::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<Exchange>();
+  exchange =
+      pybind11::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<Exchange>();
   while (exchange != nullptr && exchange->major != 1) exchange = exchange->older;
   if (exchange == nullptr) throw std::runtime_error("this torch does not offer DLPack version 1");
 }
@@ -45,17 +46,27 @@ inline void connect() {
 inline std::optional<DType> element_type(const Tensor& tensor) {
   enum { kInt = 0, kUnsigned = 1, kFloat = 2, kBrainFloat = 4, kBool = 6 };
   switch (tensor.kind << 8 | tensor.bits) {
-    case kFloat << 8 | 64: return DType::Float64;
-    case kFloat << 8 | 32: return DType::Float32;
-    case kFloat << 8 | 16: return DType::Float16;
-    case kBrainFloat << 8 | 16: return DType::BFloat16;
-    case kInt << 8 | 64: return DType::Int64;
-    case kInt << 8 | 32: return DType::Int32;
-    case kInt << 8 | 16: return DType::Int16;
-    case kInt << 8 | 8: return DType::Int8;
+    case kFloat << 8 | 64:
+      return DType::Float64;
+    case kFloat << 8 | 32:
+      return DType::Float32;
+    case kFloat << 8 | 16:
+      return DType::Float16;
+    case kBrainFloat << 8 | 16:
+      return DType::BFloat16;
+    case kInt << 8 | 64:
+      return DType::Int64;
+    case kInt << 8 | 32:
+      return DType::Int32;
+    case kInt << 8 | 16:
+      return DType::Int16;
+    case kInt << 8 | 8:
+      return DType::Int8;
     case kUnsigned << 8 | 8:
-    case kBool << 8 | 8: return DType::UInt8;
-    default: return {};
+    case kBool << 8 | 8:
+      return DType::UInt8;
+    default:
+      return {};
   }
 }
 
@@ -86,7 +97,8 @@ class TensorView {
     }
     if (size_ == 0) return;
     if (tensor.data == nullptr || (origin == Origin::Given && !is_stored(object, extent))) {
-      throw std::invalid_argument("the storage of " + std::string(name) + " has been freed or shrunk");
+      throw std::invalid_argument("the storage of " + std::string(name) +
+                                  " has been freed or shrunk");
     }
     operand_.data = tensor.data + tensor.byte_offset;
   }
@@ -107,7 +119,8 @@ class TensorView {
 
   Array dense(int64_t size) const {
     if (is_none_) return {};
-    if (size_ != size || !is_dense()) refuse("contiguous, with " + std::to_string(size) + " values");
+    if (size_ != size || !is_dense())
+      refuse("contiguous, with " + std::to_string(size) + " values");
     return {operand_, 1};
   }
 

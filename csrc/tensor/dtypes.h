@@ -3,7 +3,7 @@
 
 #include <stdexcept>
 
-#include "simd.h"
+#include "simd/vectors.h"
 
 namespace robustops {
 
@@ -38,23 +38,34 @@ inline bool has_native_bfloat16() { return __builtin_cpu_supports("avx512bf16");
 template <class Function>
 ALWAYS_INLINE auto with_float_type(DType dtype, Function function) {
   switch (dtype) {
-    case DType::Float64: return function(double{});
-    case DType::Float32: return function(float{});
-    case DType::BFloat16: return function(BFloat16{});
-    case DType::Float16: return function(Float16{});
-    default: throw std::invalid_argument("expected a floating-point tensor");
+    case DType::Float64:
+      return function(double{});
+    case DType::Float32:
+      return function(float{});
+    case DType::BFloat16:
+      return function(BFloat16{});
+    case DType::Float16:
+      return function(Float16{});
+    default:
+      throw std::invalid_argument("expected a floating-point tensor");
   }
 }
 
 template <class Function>
 ALWAYS_INLINE auto with_integer_type(DType dtype, Function function) {
   switch (dtype) {
-    case DType::Int64: return function(int64_t{});
-    case DType::Int32: return function(int32_t{});
-    case DType::Int16: return function(int16_t{});
-    case DType::Int8: return function(int8_t{});
-    case DType::UInt8: return function(uint8_t{});
-    default: throw std::invalid_argument("expected an integer tensor");
+    case DType::Int64:
+      return function(int64_t{});
+    case DType::Int32:
+      return function(int32_t{});
+    case DType::Int16:
+      return function(int16_t{});
+    case DType::Int8:
+      return function(int8_t{});
+    case DType::UInt8:
+      return function(uint8_t{});
+    default:
+      throw std::invalid_argument("expected an integer tensor");
   }
 }
 
@@ -88,8 +99,8 @@ ALWAYS_INLINE void store_halves(void* to, Vec<uint32_t, Lanes> bits) {
 #if defined(__AVX512F__)
   if constexpr (Lanes == 16) {
     constexpr Vec<uint16_t> kEven{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    const __m512i packed =
-        _mm512_permutexvar_epi16(bit_cast<__m512i>(kEven + uint16_t(Half)), bit_cast<__m512i>(bits));
+    const __m512i packed = _mm512_permutexvar_epi16(bit_cast<__m512i>(kEven + uint16_t(Half)),
+                                                    bit_cast<__m512i>(bits));
     const auto halves = _mm512_maskz_extracti64x4_epi64(0xF, packed, 0);
     return store(static_cast<uint16_t*>(to), bit_cast<Vec<uint16_t, Lanes>>(halves));
   }
@@ -102,7 +113,8 @@ ALWAYS_INLINE void store_halves(void* to, Vec<uint32_t, Lanes> bits) {
     return store(static_cast<uint16_t*>(to), bit_cast<Vec<uint16_t, Lanes>>(halves));
   }
 #endif
-  store(static_cast<uint16_t*>(to), __builtin_convertvector(bits >> 16 * Half, Vec<uint16_t, Lanes>));
+  store(static_cast<uint16_t*>(to),
+        __builtin_convertvector(bits >> 16 * Half, Vec<uint16_t, Lanes>));
 }
 
 template <int Lanes, class Stored>
@@ -115,7 +127,8 @@ ALWAYS_INLINE auto widen(const Stored* from) {
     return bit_cast<Floats>(load_halves<Lanes>(from) << 16);
 #if defined(__AVX512F__)
   } else if constexpr (Lanes == 16) {
-    return _mm512_maskz_cvtph_ps(0xFFFF, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+    return _mm512_maskz_cvtph_ps(0xFFFF,
+                                 _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 #endif
 #if defined(__F16C__)
   } else if constexpr (Lanes == 8) {

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "ids.h"
+#include "tensor/ids.h"
 
 namespace robustops {
 
@@ -104,7 +104,8 @@ class GroupTable {
 
   void add_by_mask(const GroupedRows<T>& tile, int rows) {
     for (Int<T> id = 0; id < groups_; ++id) {
-      totals_[id] += total_of(tile, 0, rows, [&](int i) INLINE_LAMBDA { return load(&group_[i]) == id; });
+      totals_[id] +=
+          total_of(tile, 0, rows, [&](int i) INLINE_LAMBDA { return load(&group_[i]) == id; });
     }
   }
 
@@ -209,7 +210,9 @@ class RowGradients {
       const Vec<T> factor = splat(by_group_[grouping_.contains(id) ? id + 1 : 0]);
       for (int i = begin / kLanes<T> * kLanes<T>; i < end; i += kLanes<T>) {
         const Vec<T> counted = load(marks + i) < 0 ? Vec<T>{} : factor;
-        store(to + i, i >= begin ? counted : lane_numbers<Int<T>>() < begin - i ? load(to + i) : counted);
+        store(to + i, i >= begin                           ? counted
+                      : lane_numbers<Int<T>>() < begin - i ? load(to + i)
+                                                           : counted);
       }
     });
   }

@@ -5,9 +5,9 @@
 // vectors: a line is one row in AlongClasses, and a vector's width of rows in AcrossRows.
 #pragma once
 
-#include "operands.h"
-#include "parallel.h"
-#include "transpose.h"
+#include "simd/transpose.h"
+#include "tensor/operands.h"
+#include "tensor/parallel.h"
 
 namespace robustops {
 
@@ -51,11 +51,13 @@ inline int64_t start_of_next(const Matrix& matrix, const Region& region, int64_t
 template <class Stored, class Layout>
 ALWAYS_INLINE Block<Stored> in_place(const Matrix& matrix, const Region& region, int overhang) {
   const int64_t pitch = Layout::direct_pitch(matrix, region);
-  if (matrix.dtype != kTypeCode<Stored> || !pitch || !matrix.is_one_run(region.first_row, region.rows)) {
+  if (matrix.dtype != kTypeCode<Stored> || !pitch ||
+      !matrix.is_one_run(region.first_row, region.rows)) {
     return {};
   }
   const int64_t start = matrix.offset_of(region.first_row, region.first_class);
-  const int64_t last = (region.rows - 1) * matrix.row_stride + (region.classes - 1) * matrix.class_stride;
+  const int64_t last =
+      (region.rows - 1) * matrix.row_stride + (region.classes - 1) * matrix.class_stride;
   if (start + last + overhang >= matrix.extent) return {};
   return {static_cast<Stored*>(matrix.data) + start, pitch};
 }
@@ -106,15 +108,15 @@ struct AlongClasses {
 #pragma GCC unroll 2
     for (; k + W <= classes; k += W) step(k, [](V values, V) INLINE_LAMBDA { return values; });
     if (k == classes) return;
-    step(k, [&](V values, V neutral) INLINE_LAMBDA {
-      return lane_numbers<Int<T>>() < classes - k ? values : neutral;
-    });
+    step(k, [&](V values, V neutral)
+                INLINE_LAMBDA { return lane_numbers<Int<T>>() < classes - k ? values : neutral; });
   }
 
-  // Replaces the target's value v by change(v). Returns v, or `otherwise` if it is in another block.
+  // Replaces the target's value v by change(v). Returns v, or `otherwise` if it is in another
+  // block.
   template <class Change>
-  static ALWAYS_INLINE V change_target(const Region& region, T* block, int line, const Int<T>* label,
-                                       V otherwise, Change change) {
+  static ALWAYS_INLINE V change_target(const Region& region, T* block, int line,
+                                       const Int<T>* label, V otherwise, Change change) {
     const int64_t k = *label - region.first_class;
     if (k < 0 || k >= region.classes) return otherwise;
     T* target = block + line * region.pitch + k;
@@ -135,7 +137,8 @@ struct AlongClasses {
     for (; k + W <= classes; k += W) store_as(row + k, value(k));
     if (k < classes) store_first(row + k, value(k), classes - k);
     const int64_t target = *label - region.first_class;
-    if (at_target && target >= 0 && target < classes) store_first(row + target, splat(*at_target), 1);
+    if (at_target && target >= 0 && target < classes)
+      store_first(row + target, splat(*at_target), 1);
   }
 
   // How far the last vector of a line reaches past its classes.
@@ -156,7 +159,8 @@ struct AlongClasses {
     });
   }
 
-  NEVER_INLINE static void write(const Matrix& matrix, Region region, const T* scratch, T* /* spare */) {
+  NEVER_INLINE static void write(const Matrix& matrix, Region region, const T* scratch,
+                                 T* /* spare */) {
     const int64_t start = region.first_class * matrix.class_stride;
     matrix.for_each_run(region.first_row, region.rows, [&](auto* run, int done, int rows) {
       for (int i = 0; i < rows; ++i) {
@@ -203,8 +207,8 @@ struct AcrossRows {
   }
 
   template <class Change>
-  static ALWAYS_INLINE V change_target(const Region& region, T* block, int line, const Int<T>* label,
-                                       V otherwise, Change change) {
+  static ALWAYS_INLINE V change_target(const Region& region, T* block, int line,
+                                       const Int<T>* label, V otherwise, Change change) {
     auto distance = load(label) - Int<T>(region.first_class);
     for (int k = 0; k < region.classes; ++k, distance -= 1) {
       T* values = block + k * region.pitch + line;

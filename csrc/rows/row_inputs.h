@@ -1,7 +1,7 @@
 // Reads a tile's logits with their options applied, its targets, and its biased ensemble.
 #pragma once
 
-#include "tile.h"
+#include "rows/tile.h"
 
 namespace robustops {
 
@@ -55,7 +55,8 @@ class RowInputs : public Tile<T, Layout> {
   }
 
   template <class Stored, class Use>
-  ALWAYS_INLINE void with_offset(bool adds_offset, const Region& region, Block<Stored> z, Use use) const {
+  ALWAYS_INLINE void with_offset(bool adds_offset, const Region& region, Block<Stored> z,
+                                 Use use) const {
     if (!adds_offset) return use(values_of(z));
     const auto offset = by_class(vectors_.logit_offset, region);
     use([=](int i, int k) INLINE_LAMBDA { return at(z, i, k) + offset(i, k); });
@@ -68,7 +69,8 @@ class RowInputs : public Tile<T, Layout> {
       z = fill(region, logits_, [&](int i, int k) INLINE_LAMBDA { return at(z, i, k) * scale; });
     }
     if (rows_.logit_offset && !defers_offset()) {
-      with_offset(true, region, z, [&](auto logits) INLINE_LAMBDA { z = fill(region, logits_, logits); });
+      with_offset(true, region, z,
+                  [&](auto logits) INLINE_LAMBDA { z = fill(region, logits_, logits); });
     }
     if (rows_.target_margin) {
       if (z.data != logits_.values) z = fill(region, logits_, values_of(z));
@@ -116,7 +118,8 @@ class RowInputs : public Tile<T, Layout> {
     if (!vectors_.shared_prior.empty()) {
       add(by_class(vectors_.shared_prior, region));
     } else if (rows_.prior) {
-      add_matrix(rows_.prior, !rows_.is_binary, [](V p) INLINE_LAMBDA { return log_nonnegative(p); });
+      add_matrix(rows_.prior, !rows_.is_binary,
+                 [](V p) INLINE_LAMBDA { return log_nonnegative(p); });
     }
     return sum;
   }

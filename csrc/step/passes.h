@@ -6,8 +6,8 @@
 //   compute_both(losses, saved, gradient, upstream), which gives the same bits as those two.
 #pragma once
 
-#include "group_sums.h"
-#include "heads.h"
+#include "step/group_sums.h"
+#include "step/heads.h"
 
 namespace robustops {
 
@@ -40,13 +40,15 @@ void for_all_tiles(int64_t rows, MakeKernel make_kernel, int64_t chunk_rows, int
 
 template <class T, class MakeKernel, class Gradient>
 void write_all_gradients(int64_t rows, MakeKernel make_kernel, int64_t chunk_rows, int threads,
-                         const RowGradients<T>& of_losses, Saved<T> saved, const Gradient& gradient) {
+                         const RowGradients<T>& of_losses, Saved<T> saved,
+                         const Gradient& gradient) {
   const pybind11::gil_scoped_release without_gil;
-  for_all_tiles(rows, make_kernel, chunk_rows, threads, [&](auto& kernel, int64_t first, int count) {
-    PerRow<T> upstream;
-    of_losses.read(first, count, kernel.marks(), upstream);
-    kernel.write_gradient(gradient, upstream, saved);
-  });
+  for_all_tiles(rows, make_kernel, chunk_rows, threads,
+                [&](auto& kernel, int64_t first, int count) {
+                  PerRow<T> upstream;
+                  of_losses.read(first, count, kernel.marks(), upstream);
+                  kernel.write_gradient(gradient, upstream, saved);
+                });
 }
 
 class ForwardPass {
@@ -96,12 +98,13 @@ class ForwardPass {
       head_->foresee(totals.get(), coefficient_);
       of_losses.emplace(repeated, coefficient_, grouping_);
     }
-    add_up<T>(make_kernel, chunk_rows, totals.get(), [&](auto& kernel, int64_t first, int count, T* losses) {
-      if (!is_one_read) return compute(kernel, first, count, losses);
-      PerRow<T> factors;
-      of_losses->read(first, count, kernel.marks(), factors);
-      kernel.compute_both(losses, saved, gradient, factors);
-    });
+    add_up<T>(make_kernel, chunk_rows, totals.get(),
+              [&](auto& kernel, int64_t first, int count, T* losses) {
+                if (!is_one_read) return compute(kernel, first, count, losses);
+                PerRow<T> factors;
+                of_losses->read(first, count, kernel.marks(), factors);
+                kernel.compute_both(losses, saved, gradient, factors);
+              });
     finish(totals.get());
     if (!gradient || is_one_read) return;
     of_losses.emplace(repeated, coefficient_, grouping_);
@@ -110,12 +113,14 @@ class ForwardPass {
 
  private:
   template <class T, class MakeKernel, class Compute>
-  void write_losses(MakeKernel make_kernel, int64_t chunk_rows, Compute compute, T* all_losses) const {
-    for_all_tiles(rows_, make_kernel, chunk_rows, threads_, [&](auto& kernel, int64_t first, int count) {
-      PerRow<T> losses;
-      compute(kernel, first, count, &losses[0]);
-      write_run(all_losses + first, 1, count, &losses[0]);
-    });
+  void write_losses(MakeKernel make_kernel, int64_t chunk_rows, Compute compute,
+                    T* all_losses) const {
+    for_all_tiles(rows_, make_kernel, chunk_rows, threads_,
+                  [&](auto& kernel, int64_t first, int count) {
+                    PerRow<T> losses;
+                    compute(kernel, first, count, &losses[0]);
+                    write_run(all_losses + first, 1, count, &losses[0]);
+                  });
   }
 
   // With many groups a chunk is too short to pay for a table, so the sums get their own pass.
@@ -125,8 +130,10 @@ class ForwardPass {
 
   // read(kernel, first row, rows, losses) fills a tile's losses.
   template <class T, class MakeKernel, class Read>
-  void sum_tiles(MakeKernel make_kernel, const Grouping& grouping, int64_t chunk_rows, double* totals, Read read) const {
-    if (grouping.groups > 1 && has_short_chunks(chunk_rows)) chunk_rows = rows_per_table(rows_, groups_);
+  void sum_tiles(MakeKernel make_kernel, const Grouping& grouping, int64_t chunk_rows,
+                 double* totals, Read read) const {
+    if (grouping.groups > 1 && has_short_chunks(chunk_rows))
+      chunk_rows = rows_per_table(rows_, groups_);
     sum_by_group<T>(rows_, grouping, chunk_rows, threads_, totals, [&] {
       return [&, kernel = make_kernel()](int64_t first, int count, GroupedRows<T>& tile) mutable {
         kernel.begin_tile(first, count);
@@ -138,7 +145,8 @@ class ForwardPass {
   }
 
   template <class T, class MakeKernel>
-  void count_rows(MakeKernel make_kernel, const Grouping& grouping, int64_t chunk_rows, double* totals) const {
+  void count_rows(MakeKernel make_kernel, const Grouping& grouping, int64_t chunk_rows,
+                  double* totals) const {
     const pybind11::gil_scoped_release without_gil;
     sum_tiles<T>(make_kernel, grouping, chunk_rows, totals,
                  [](auto&, int64_t, int count, T* losses) { std::fill_n(losses, count, T(0)); });
@@ -152,9 +160,11 @@ class ForwardPass {
       all_losses.reset(new T[rows_]);
       write_losses(make_kernel, chunk_rows, compute, all_losses.get());
     }
-    sum_tiles<T>(make_kernel, grouping_, chunk_rows, totals, [&](auto& kernel, int64_t first, int count, T* losses) {
-      all_losses ? read_run(&all_losses[first], 1, count, losses) : compute(kernel, first, count, losses);
-    });
+    sum_tiles<T>(make_kernel, grouping_, chunk_rows, totals,
+                 [&](auto& kernel, int64_t first, int count, T* losses) {
+                   all_losses ? read_run(&all_losses[first], 1, count, losses)
+                              : compute(kernel, first, count, losses);
+                 });
   }
 
   void finish(double* totals) const {
@@ -181,14 +191,17 @@ class BackwardPass {
       : rows_(rows),
         grouping_(grouping),
         saved_(saved, "saved"),
-        upstream_(TensorView(upstream, "upstream").strided(grouping.groups ? grouping.groups : rows)),
-        coefficient_(TensorView(coefficient, "coefficient", Origin::Fresh).values<double>(grouping.groups)),
+        upstream_(
+            TensorView(upstream, "upstream").strided(grouping.groups ? grouping.groups : rows)),
+        coefficient_(
+            TensorView(coefficient, "coefficient", Origin::Fresh).values<double>(grouping.groups)),
         threads_(threads) {}
 
   template <class T, class MakeKernel, class Gradient>
   void run(MakeKernel make_kernel, int64_t chunk_rows, const Gradient& gradient) const {
     const RowGradients<T> of_losses(upstream_, coefficient_, grouping_);
-    write_all_gradients(rows_, make_kernel, chunk_rows, threads_, of_losses, Saved<T>(saved_, rows_), gradient);
+    write_all_gradients(rows_, make_kernel, chunk_rows, threads_, of_losses,
+                        Saved<T>(saved_, rows_), gradient);
   }
 
  private:

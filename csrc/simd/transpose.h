@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "simd.h"
+#include "simd/vectors.h"
 
 namespace robustops {
 namespace detail {

@@ -1,8 +1,8 @@
 // A tile of rows: its labels, its division into blocks, and the loops that move blocks about.
 #pragma once
 
-#include "layouts.h"
-#include "rows.h"
+#include "rows/layouts.h"
+#include "rows/rows.h"
 
 namespace robustops {
 
@@ -147,9 +147,8 @@ class Tile {
 
   // A function of (line, k) that gives a class vector's values.
   static ALWAYS_INLINE auto by_class(const ClassVector<T>& values, const Region& region) {
-    return [first = values.data() + region.first_class](int, int k) INLINE_LAMBDA {
-      return Layout::of_classes(first + k);
-    };
+    return [first = values.data() + region.first_class](int, int k)
+               INLINE_LAMBDA { return Layout::of_classes(first + k); };
   }
 
   void look_up(const ClassVector<T>& by_class, T* to) const {
@@ -179,7 +178,8 @@ class Tile {
     return {to.values, region.pitch};
   }
 
-  // Writes line(its place in the block, its place in the tile)(k), straight to the matrix if it can.
+  // Writes line(its place in the block, its place in the tile)(k), straight to the matrix if it
+  // can.
   template <class Line>
   ALWAYS_INLINE void write_block(const Matrix& matrix, const Region& region, const T* at_target,
                                  Line line) {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "tensors.h"
+#include "tensor/tensors.h"
 
 namespace robustops {
 

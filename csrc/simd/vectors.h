@@ -170,7 +170,8 @@ ALWAYS_INLINE V sum_lanes(V values) {
 template <class V>
 ALWAYS_INLINE V sum_pairs(V first, V second) {
   constexpr int W = kLanes<Element<V>>;
-  const V both = shuffle<detail::Pair<0, W>>(first, second) + shuffle<detail::Pair<1, W>>(first, second);
+  const V both =
+      shuffle<detail::Pair<0, W>>(first, second) + shuffle<detail::Pair<1, W>>(first, second);
   const auto add = [](V a, V b) INLINE_LAMBDA { return a + b; };
   return fold_lanes<V, decltype(add), W / 2, 2>(both, add);
 }

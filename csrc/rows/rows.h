@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "ids.h"
-#include "simd_math.h"
+#include "simd/maths.h"
+#include "tensor/ids.h"
 
 namespace robustops {
 

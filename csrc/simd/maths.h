@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "simd.h"
+#include "simd/vectors.h"
 
 namespace robustops {
 namespace detail {
@@ -19,7 +19,8 @@ constexpr long double kLn2 = 0.693147180559945309417232121458176568L;
 template <class T>
 constexpr auto exp_series() {
   if constexpr (std::is_same_v<T, float>) {
-    return std::array{1.0f, 0.999999707f, 0.499991492f, 0.166676366f, 0.0418979756f, 0.00829030623f};
+    return std::array{1.0f,         0.999999707f,  0.499991492f,
+                      0.166676366f, 0.0418979756f, 0.00829030623f};
   } else {
     std::array<T, 14> series{};
     T term = 1;
@@ -58,8 +59,8 @@ ALWAYS_INLINE V exp_nonpositive(V x) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>) {
     // 2^y = 2^floor(y) 2^f, with a minimax fit on [0, 1). These instructions save a third.
-    constexpr std::array fit{1.0f, 0.693151312f, 0.24016445f, 0.0557999134f,
-                             0.00901702994f, 0.00186713025f};
+    constexpr std::array fit{1.0f,          0.693151312f,   0.24016445f,
+                             0.0557999134f, 0.00901702994f, 0.00186713025f};
     const V y = x * T(1 / kLn2);
     const V fraction = _mm512_maskz_reduce_ps(0xFFFF, y, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     return _mm512_maskz_scalef_ps(0xFFFF, polynomial(fraction, fit), y);
@@ -89,7 +90,7 @@ ALWAYS_INLINE V log_of_sum(V a, V b) {
   const V shifted = bit_cast<V>(biased + bit_cast<Bits<T>>(kRounder<T> - T(kExponentBias<T>)));
   const V excess = (a - power) + b;
   const V s = excess / (excess + (power + power));
-  return s * polynomial(s * s, series) + (shifted - kRounder<T>) * T(kLn2);
+  return s * polynomial(s * s, series) + (shifted - kRounder<T>)*T(kLn2);
 }
 
 // log(x) for finite x >= 0, with subnormals taken as 0. Anything else gives NaN.

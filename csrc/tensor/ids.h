@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "operands.h"
-#include "parallel.h"
+#include "tensor/operands.h"
+#include "tensor/parallel.h"
 
 namespace robustops {
 
@@ -42,8 +42,8 @@ void read_labels(const Array& target, int64_t first, int rows, int64_t classes,
                  int64_t ignore_index, I* labels) {
   with_integer_type(target.dtype, [&](auto stored) {
     const auto* from = static_cast<const decltype(stored)*>(target.data) + first;
-    copy_ids("target", from, rows, classes, [=](int, int64_t id) { return id == ignore_index; },
-             labels);
+    copy_ids(
+        "target", from, rows, classes, [=](int, int64_t id) { return id == ignore_index; }, labels);
   });
 }
 

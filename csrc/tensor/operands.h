@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "dtypes.h"
+#include "tensor/dtypes.h"
 
 namespace robustops {
 
@@ -85,7 +85,8 @@ struct Operand {
   // The steps are counted in elements.
   Lookahead ahead_from(int64_t element, int64_t row_step, int64_t class_step) const {
     const int64_t bytes = element_bytes();
-    return {reinterpret_cast<uintptr_t>(data) + element * bytes, row_step * bytes, class_step * bytes};
+    return {reinterpret_cast<uintptr_t>(data) + element * bytes, row_step * bytes,
+            class_step * bytes};
   }
 
   // A large fresh buffer otherwise spends longer on page faults than on arithmetic.
@@ -141,7 +142,8 @@ struct Matrix : Operand {
   int64_t extent = 0;  // From the first element to just past the last.
 
   Matrix() = default;
-  Matrix(const Operand& operand, const int64_t (&strides)[3], const Shape& shape) : Operand(operand) {
+  Matrix(const Operand& operand, const int64_t (&strides)[3], const Shape& shape)
+      : Operand(operand) {
     const auto [sample_step, class_step, position_step] = strides;
     class_stride = shape.classes == 1 ? 1 : class_step;
     row_stride = shape.positions == 1 ? sample_step : position_step;

@@ -4,8 +4,8 @@
 
 #include <tuple>
 
-#include "row_inputs.h"
-#include "step.h"
+#include "rows/row_inputs.h"
+#include "step/passes.h"
 
 namespace robustops {
 
@@ -87,10 +87,11 @@ class RowKernel : public RowInputs<T, Layout> {
 
  private:
   using Base::accumulate, Base::at, Base::by_class, Base::fill, Base::fill_line, Base::first_bias,
-      Base::for_each_band_alone, Base::rows_are_one_block, Base::for_each_block, Base::for_each_counted_band, Base::for_each_line, Base::for_each_vector,
-      Base::line_sum, Base::next_block, Base::next_ids, Base::read_bias, Base::read_logits,
-      Base::read_row_options, Base::read_targets, Base::values_of, Base::with_class_weights,
-      Base::with_logits, Base::write_block, Base::write_blocks;
+      Base::for_each_band_alone, Base::rows_are_one_block, Base::for_each_block,
+      Base::for_each_counted_band, Base::for_each_line, Base::for_each_vector, Base::line_sum,
+      Base::next_block, Base::next_ids, Base::read_bias, Base::read_logits, Base::read_row_options,
+      Base::read_targets, Base::values_of, Base::with_class_weights, Base::with_logits,
+      Base::write_block, Base::write_blocks;
   using Base::class_weight_, Base::count_, Base::first_row_, Base::has_ignored_, Base::label_,
       Base::output_, Base::rows_, Base::sample_weight_, Base::spare_, Base::spread_, Base::targets_,
       Base::vectors_;
@@ -120,21 +121,24 @@ class RowKernel : public RowInputs<T, Layout> {
       });
     }
     if (!rows_.is_binary) prepare_softmax_gradient(factors);
-    write_blocks(gradient, [](Region) {}, [&](Region region) {
-      rows_.is_binary ? write_binary_gradient(gradient, region, factors, is_at_hand)
-                      : write_softmax_gradient(gradient, region, is_at_hand);
-    });
+    write_blocks(
+        gradient, [](Region) {},
+        [&](Region region) {
+          rows_.is_binary ? write_binary_gradient(gradient, region, factors, is_at_hand)
+                          : write_softmax_gradient(gradient, region, is_at_hand);
+        });
   }
 
   // Reading soft targets may need spare_.
   Scratch<T>& terms() { return rows_.scores ? terms_ : spare_; }
 
-  // The comparisons are arranged so that NaN passes through. Straight after measure_bias, a row that
-  // is one block still has its exponentials in output_.
+  // The comparisons are arranged so that NaN passes through. Straight after measure_bias, a row
+  // that is one block still has its exponentials in output_.
   NEVER_INLINE Block<T> pseudo_labels(Region region, Block<T> y, Lookahead ahead,
                                       bool follows_measure_bias = false) {
     if (!rows_.is_debiased()) return y;
-    const bool has_terms = follows_measure_bias && rows_.scores && region.classes == rows_.shape.classes;
+    const bool has_terms =
+        follows_measure_bias && rows_.scores && region.classes == rows_.shape.classes;
     const Block<T> bias = has_terms ? Block<T>{output_.values, region.pitch} : read_bias(region);
     const V one = splat(T(1)), lambda = splat(curriculum_);
     const auto fill_with = [&](int i, auto biased) INLINE_LAMBDA {
@@ -277,8 +281,8 @@ class RowKernel : public RowInputs<T, Layout> {
     if (!rows_.labels) return;
     for_each_line(band, [&](int, int row) INLINE_LAMBDA {
       const V rest = Layout::of_rows(softmax.rest + row);
-      const V own =
-          exp_nonpositive(Layout::of_rows(softmax.picked + row) - Layout::of_rows(softmax.max + row));
+      const V own = exp_nonpositive(Layout::of_rows(softmax.picked + row) -
+                                    Layout::of_rows(softmax.max + row));
       Layout::set_rows(softmax.rest + row, rest + own);
       Layout::set_rows(&statistics_[kKept][row], (rest + (1 - curriculum_) * own) / (rest + own));
     });
@@ -289,7 +293,8 @@ class RowKernel : public RowInputs<T, Layout> {
 
   void measure_block(Region region) {
     const auto measure = [&](auto logits) INLINE_LAMBDA {
-      normalise(region, logits, {statistics_[kMax], statistics_[kRest], picked_}, terms(), rows_.input);
+      normalise(region, logits, {statistics_[kMax], statistics_[kRest], picked_}, terms(),
+                rows_.input);
     };
     if (spread_ == 0 && !rows_.scores) return with_logits(region, measure);
     const Block<T> z = read_logits(region);
@@ -399,7 +404,8 @@ class RowKernel : public RowInputs<T, Layout> {
       const auto weight = by_class(vectors_.weight, region);
       labels = fill(region, targets_, [&](int i, int k) INLINE_LAMBDA {
         V share = Layout::of_rows(&spread_factor_[region.slot + i]);
-        if (labels.data) share += Layout::of_rows(&score_factor_[region.slot + i]) * at(labels, i, k);
+        if (labels.data)
+          share += Layout::of_rows(&score_factor_[region.slot + i]) * at(labels, i, k);
         return share * weight(i, k);
       });
     }
@@ -426,11 +432,11 @@ class RowKernel : public RowInputs<T, Layout> {
     const auto from_terms = [block = Block<T>{terms().values, region.pitch}](int i, int k, V)
                                 INLINE_LAMBDA { return at(block, i, k); };
     if (labels.data) {
-      const auto less = [=, next = next_block(rows_.scores, region)](int i, int k, V spread, V of_label)
-                            INLINE_LAMBDA {
-                              next.touch(i, k);
-                              return spread + of_label * at(labels, i, k);
-                            };
+      const auto less = [=, next = next_block(rows_.scores, region)](int i, int k, V spread,
+                                                                     V of_label) INLINE_LAMBDA {
+        next.touch(i, k);
+        return spread + of_label * at(labels, i, k);
+      };
       if (is_at_hand) return write(from_terms, less);
       return write(from_logits(values_of(read_logits(region))), less);
     }
