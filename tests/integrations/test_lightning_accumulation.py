@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from robustops import GGDLoss, GroupDROLoss, evaluate
-from tests.integrations.test_lightning import make_trainer
+from tests.support.lightning_runs import make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 

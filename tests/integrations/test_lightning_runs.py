@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from robustops import CheckpointError, GroupDROLoss
 from robustops.integrations.lightning import SWADCallback
-from tests.integrations.test_lightning import (
+from tests.support.lightning_runs import (
     LOSSES,
     Module,
     fit,

@@ -9,9 +9,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import DataCollatorWithFlattening
 
 from robustops import BalancedSampler
-from tests.integrations import test_lightning
-from tests.integrations.test_lightning import Module, fit
-from tests.integrations.test_transformers import (
+from tests.support import lightning_runs
+from tests.support.lightning_runs import Module, fit
+from tests.support.processes import run_on_ranks
+from tests.support.transformers_runs import (
     NAMES,
     assert_has,
     assert_same_run,
@@ -23,7 +24,6 @@ from tests.integrations.test_transformers import (
     run,
     unsplit_run,
 )
-from tests.support.processes import run_on_ranks
 
 # The last batch then has repeats on both ranks, on one and on none.
 EVALUATION_SIZES = (5, 7, 8)
@@ -64,7 +64,7 @@ def lightning_draws():
             return super().training_step(batch[:2], index)
 
     drawn, rows = [], TensorDataset(torch.randn(24, 3), torch.tensor(GROUPS), torch.arange(24))
-    trainer = test_lightning.make_trainer(None, Callback(), 2, strategy="ddp", devices=2)
+    trainer = lightning_runs.make_trainer(None, Callback(), 2, strategy="ddp", devices=2)
     trainer.fit(Recording(), DataLoader(rows, 2, sampler=BalancedSampler(GROUPS)))
     return drawn
 

@@ -5,179 +5,36 @@ import torch
 import torch.nn.functional as F
 import transformers
 from packaging.version import Version
-from transformers import DataCollatorWithFlattening, TrainerCallback, TrainingArguments
+from transformers import DataCollatorWithFlattening, TrainerCallback
 
 from robustops import CheckpointError, CrossEntropyLoss, GroupDROLoss
-from robustops.integrations.transformers import GroupDROTrainer
-from robustops.integrations.transformers_checkpoints import CRITERION_FILE
-
-NAMES = ["web", "code", "rare"]
-VOCABULARY, STEP_SIZE, RATE = 11, 0.5, 0.1
-SMALL = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.5,
-    "pad_token_id": 0,
-}
-BERT = {**SMALL, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-BART = {
-    "vocab_size": VOCABULARY,
-    "d_model": 8,
-    "dropout": 0.0,
-    "init_std": 0.5,
-    **{f"{half}_layers": 1 for half in ("encoder", "decoder")},
-    **{f"{half}_attention_heads": 2 for half in ("encoder", "decoder")},
-    **{f"{half}_ffn_dim": 8 for half in ("encoder", "decoder")},
-}
-GPT2 = {"vocab_size": VOCABULARY, "n_embd": 8, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
-GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-ROUTED = {"output_router_logits": True}
-JETMOE = {key: SMALL[key] for key in SMALL.keys() - {"num_attention_heads"}} | {"kv_channels": 4}
-NLLB = {**BART, "num_experts": 2, "attention_dropout": 0.0, "moe_token_dropout": 0.0}
-NLLB |= {f"{half}_layers": 2 for half in ("encoder", "decoder")}
-NLLB |= {f"{half}_sparse_step": 2 for half in ("encoder", "decoder")}
-NLLB |= {f"{half}_layerdrop": 0.0 for half in ("encoder", "decoder")}
-
-
-def build(name="GPT2LMHeadModel", settings=GPT2):
-    torch.manual_seed(0)
-    model_class = getattr(transformers, name)
-    return model_class(model_class.config_class(**settings)).double()
-
-
-def examples(count):
-    """Sequences of unequal lengths. Only one is in the last group, so most batches lack it."""
-    generator = torch.Generator().manual_seed(1)
-    rows = []
-    for index in range(count):
-        tokens = torch.randint(3, VOCABULARY, (2 + index * 3 % 5,), generator=generator).tolist()
-        group = 2 if index == 3 else int(index % 3 == 0)
-        rows.append({"input_ids": tokens, "labels": tokens, "group": group, "text": "unused"})
-    return rows
-
-
-def pad(rows):
-    batch = {}
-    for key in rows[0].keys() - {"text"}:
-        values = [torch.as_tensor(row[key]) for row in rows]
-        filler = -100 if key == "labels" else 0
-        is_sequence = values[0].ndim > 0
-        batch[key] = (
-            torch.nn.utils.rnn.pad_sequence(values, batch_first=True, padding_value=filler)
-            if is_sequence
-            else torch.stack(values)
-        )
-    return batch
-
-
-class InOrder(GroupDROTrainer):
-    def _get_train_sampler(self, dataset=None):
-        return torch.utils.data.SequentialSampler(self.train_dataset)
-
-
-class Gradients(TrainerCallback):
-    def __init__(self):
-        self.steps = []
-
-    def on_pre_optimizer_step(self, args, state, control, model, **keywords):
-        self.steps.append(gradients(model))
-
-
-def gradients(model):
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-
-
-def make_trainer(folder, model, rows, settings=(), **keywords):
-    defaults = {
-        "use_cpu": True,
-        "per_device_train_batch_size": 2,
-        "per_device_eval_batch_size": 2,
-        "gradient_accumulation_steps": 4,
-        "num_train_epochs": 1,
-        "optim": "sgd",
-        "learning_rate": RATE,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0.0,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "disable_tqdm": True,
-    }
-    args = TrainingArguments(str(folder), **defaults | dict(settings))
-    criterion = GroupDROLoss(3, step_size=STEP_SIZE, absent="zero")
-    keywords = {"criterion": criterion, "data_collator": pad, **keywords}
-    return InOrder(model, args, train_dataset=rows, **keywords)
-
-
-def token_figures(model, rows):
-    """Each predicted token's loss, whether it was right and its group, in plain torch."""
-    losses, hits, groups = [], [], []
-    for row in rows:
-        tokens = torch.tensor(row["input_ids"])
-        logits = model(input_ids=tokens[None]).logits[0, :-1]
-        losses.append(F.cross_entropy(logits, tokens[1:], reduction="none"))
-        hits.append((logits.argmax(1) == tokens[1:]).double())
-        groups.append(torch.tensor(row["group"]).expand(len(tokens))[1:])
-    return torch.cat(losses), torch.cat(hits), torch.cat(groups)
-
-
-def unsplit_run(model, rows, step_rows, lagged=True):
-    """The gradients and losses of each step, and the last weights, by the paper's formulas."""
-    weights, steps, step_losses = torch.full((3,), 1 / 3, dtype=torch.float64), [], []
-    optimizer = torch.optim.SGD(model.parameters(), RATE)
-    for start in range(0, len(rows), step_rows):
-        losses, _, groups = token_figures(model, rows[start : start + step_rows])
-        members = F.one_hot(groups, 3).double()
-        means = losses @ members / members.sum(0).clamp(min=1)
-        moved = torch.softmax(weights.log() + STEP_SIZE * means.detach(), 0)
-        loss, weights = (weights if lagged else moved) @ means, moved
-        optimizer.zero_grad()
-        loss.backward()
-        steps.append(gradients(model))
-        step_losses.append(loss.item())
-        optimizer.step()
-    return steps, step_losses, weights
-
-
-def run(trainer):
-    trainer.add_callback(recorded := Gradients())
-    trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return recorded.steps, losses, trainer.criterion.log_weights.exp()
-
-
-def assert_same_run(actual, expected):
-    torch.testing.assert_close(actual[0], expected[0], rtol=1e-9, atol=1e-12)
-    assert actual[1] == pytest.approx(expected[1], rel=1e-6)  # Trainer adds losses in float32.
-    torch.testing.assert_close(actual[2], expected[2], rtol=1e-9, atol=0)
-
-
-def expected_metrics(model, rows):
-    with torch.no_grad():
-        losses, hits, groups = token_figures(model, rows)
-    expected = {}
-    for kind, values, worst in (("loss", losses, max), ("accuracy", hits, min)):
-        means = {name: values[groups == place].mean().item() for place, name in enumerate(NAMES)}
-        expected |= {f"eval_group_{name}_{kind}": mean for name, mean in means.items()}
-        expected[f"eval_worst_group_{kind}"] = worst(means.values())
-        expected[f"eval_{kind}"] = values.mean().item()
-    return expected
-
-
-def assert_has(metrics, expected):
-    assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-9)
+from robustops.integrations.transformers.checkpoints import CRITERION_FILE
+from tests.support.transformers_runs import (
+    BART,
+    BERT,
+    JETMOE,
+    NAMES,
+    NLLB,
+    ROUTED,
+    SMALL,
+    VOCABULARY,
+    assert_has,
+    assert_same_run,
+    build,
+    examples,
+    expected_metrics,
+    gradients,
+    make_trainer,
+    named,
+    pad,
+    run,
+    unsplit_run,
+)
 
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(examples(11))
-
-
-def named(rows):
-    return [{**row, "group": NAMES[row["group"]]} for row in rows]
 
 
 def shifted_by_collator(rows):

@@ -3,7 +3,7 @@
 import pytest
 
 from robustops import GroupDROLoss, make_groups
-from tests.integrations.test_transformers import (
+from tests.support.transformers_runs import (
     NAMES,
     assert_has,
     assert_same_run,

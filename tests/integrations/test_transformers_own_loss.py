@@ -1,7 +1,5 @@
 """GroupDROTrainer against the loss that the model computes itself."""
 
-import copy
-
 import peft
 import pytest
 import torch
@@ -10,25 +8,27 @@ import transformers
 from torch import nn
 
 from robustops import GroupDROLoss
-from tests.integrations.test_transformers import (
+from tests.support.transformers_runs import (
+    BAMBA,
     BERT,
     GPT2,
     NAMES,
     SMALL,
     VOCABULARY,
+    Classifier,
     assert_has,
     assert_same_run,
+    assert_trains_on_own_loss,
     build,
     examples,
     expected_metrics,
+    feature_rows,
     gradients,
     make_trainer,
     pad,
     run,
     unsplit_run,
 )
-
-BAMBA = {**SMALL, "attn_layer_indices": [0], "mamba_n_heads": 2, "z_loss_coefficient": 1e-4}
 
 
 def next_token_loss(logits, labels, **options):
@@ -49,25 +49,6 @@ class Custom(transformers.PreTrainedModel):
         if labels is not None and self.own_loss is not None:
             outputs["loss"] = self.own_loss(self, outputs["logits"], labels)
         return outputs
-
-
-def assert_trains_on_own_loss(folder, model, rows, criterion=None, steps=1, **keywords):
-    """With one group and two equal micro-batches, each step is the model's own."""
-    rows = [{**row, "group": 0} for row in rows]
-    own, batch = copy.deepcopy(model).train(), pad(rows)
-    del batch["group"]
-    optimizer, expected = torch.optim.SGD(own.parameters(), 0.1), []
-    for _ in range(steps):
-        optimizer.zero_grad()
-        (loss := own(**batch)["loss"]).backward()
-        expected.append((gradients(own), loss.item()))
-        optimizer.step()
-    criterion, settings = criterion or GroupDROLoss(1), {"num_train_epochs": steps}
-    trainer = make_trainer(folder, model, rows * 2, settings, criterion=criterion, **keywords)
-    taken, losses, _ = run(trainer)
-    assert losses == pytest.approx([loss for _, loss in expected], rel=1e-5)
-    torch.testing.assert_close(taken, [each for each, _ in expected], rtol=1e-5, atol=1e-6)
-    return trainer
 
 
 def test_a_causal_model_that_cannot_generate_is_shifted(tmp_path):
@@ -138,27 +119,6 @@ def test_another_loss_is_refused_unless_it_is_to_be_ignored(tmp_path, options):
     assert run(trainer)[1] == pytest.approx(unsplit_run(build(), examples(11), 8)[1], rel=1e-6)
 
 
-class Classifier(nn.Module):
-    def __init__(self, weight=None, margin=0.0):
-        super().__init__()
-        torch.manual_seed(0)
-        self.norm, self.head = nn.BatchNorm1d(3), nn.Linear(3, 2)
-        self.weight, self.margin, self.calls = weight, margin, 0
-
-    def forward(self, features, labels=None):
-        self.calls += 1
-        logits = self.head(self.norm(features))
-        if labels is None:
-            return {"logits": logits}
-        logits = logits - self.margin * F.one_hot(labels, 2)
-        return {"logits": logits, "loss": F.cross_entropy(logits, labels, self.weight)}
-
-
-def feature_rows(count):
-    features = torch.randn(count, 3, generator=torch.Generator().manual_seed(2)).tolist()
-    return [{"features": row, "labels": 0, "group": at % 3} for at, row in enumerate(features)]
-
-
 def test_class_weights_are_noticed_on_a_batch_of_one_class(tmp_path):
     with pytest.raises(ValueError, match="class weights"):
         make_trainer(tmp_path, Classifier(torch.tensor([1.0, 9.0])), feature_rows(4)).train()
@@ -191,7 +151,63 @@ def test_a_model_is_spared_its_own_loss_after_the_check(tmp_path):
     calls = []
     model = Custom(lambda _, *rows: calls.append(len(rows[0])) or next_token_loss(*rows))
     make_trainer(tmp_path, model, examples(20)).train()
-    assert calls == [1]
+    assert calls == [1, 1]  # One sequence, at the first step and at the last.
+
+
+def changing_at(step, later):
+    """A model whose own loss is `later` from that step on, and the callback that tells it."""
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **keywords):
+            model.is_late = state.global_step + 1 >= step
+
+    model = Custom(lambda model, *rows: (later if model.is_late else next_token_loss)(*rows))
+    model.is_late = False
+    return model, [Clock()]
+
+
+@pytest.mark.parametrize(("start", "noticed", "accumulation"), [(5, 9, 1), (9, 9, 2), (10, 11, 1)])
+def test_a_term_that_starts_late_is_found_and_named(tmp_path, start, noticed, accumulation):
+    def penalised(logits, labels):
+        return next_token_loss(logits, labels) + logits.square().mean()
+
+    model, callbacks = changing_at(start, penalised)
+    settings = {"max_steps": 11, "learning_rate": 0.0, "gradient_accumulation_steps": accumulation}
+    rows = [{**row, "group": 0} for row in examples(2)]
+    trainer = make_trainer(
+        tmp_path, model, rows * 2, settings, criterion=GroupDROLoss(1), callbacks=callbacks
+    )
+    with pytest.warns(RuntimeWarning, match=f"own loss has changed.*noticed at step {noticed};"):
+        steps, losses, _ = run(trainer)
+    batch = pad(rows)
+    logits = model(batch["input_ids"])["logits"]
+    early, late = (loss(logits, batch["labels"]) for loss in (next_token_loss, penalised))
+    expected = [(early if step < noticed else late).item() for step in range(1, 12)]
+    assert losses == pytest.approx(expected, rel=1e-6)
+    model.zero_grad()
+    late.backward()
+    torch.testing.assert_close(steps[-1], gradients(model))
+
+
+def test_a_loss_that_turns_into_another_is_refused(tmp_path):
+    model, callbacks = changing_at(3, lambda *rows: next_token_loss(*rows, label_smoothing=0.1))
+    trainer = make_trainer(tmp_path, model, examples(2), {"max_steps": 30}, callbacks=callbacks)
+    with (
+        pytest.warns(RuntimeWarning, match="at step 9 is no longer of a known form"),
+        pytest.raises(ValueError, match="ignore_model_loss=True"),
+    ):
+        trainer.train()
+    assert trainer.state.global_step == 16
+
+
+def test_a_later_check_that_runs_out_of_memory_does_not_end_the_run(tmp_path):
+    def too_large(logits, labels):
+        raise torch.OutOfMemoryError
+
+    model, callbacks = changing_at(2, too_large)
+    trainer = make_trainer(tmp_path, model, examples(11), callbacks=callbacks)
+    with pytest.warns(RuntimeWarning, match="too little memory"):
+        assert run(trainer)[1] == pytest.approx(unsplit_run(build(), examples(11), 8)[1], rel=1e-6)
 
 
 def test_the_criterions_ignore_index_need_not_be_the_models(tmp_path):

@@ -11,19 +11,21 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from robustops import CheckpointError, GroupCVaRLoss, GroupDROLoss, freeze_batch_norm
-from robustops.integrations.transformers_checkpoints import CRITERION_FILE
-from tests.integrations.test_transformers import (
+from robustops.integrations.transformers.checkpoints import CRITERION_FILE
+from tests.support.transformers_runs import (
+    BAMBA,
     NAMES,
     SMALL,
     VOCABULARY,
+    Classifier,
     build,
     examples,
+    feature_rows,
     make_trainer,
     named,
     run,
     unsplit_run,
 )
-from tests.integrations.test_transformers_own_loss import BAMBA, Classifier, feature_rows
 
 STORED = Path(__file__).parent / "stored"
 EACH_STEP = {"save_strategy": "steps", "save_steps": 1}

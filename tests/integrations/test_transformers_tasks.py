@@ -5,16 +5,16 @@ import torch
 import torch.nn.functional as F
 
 from robustops import GroupDROLoss
-from tests.integrations.test_transformers import (
+from tests.support.transformers_runs import (
     BERT,
     NAMES,
+    assert_trains_on_own_loss,
     build,
     examples,
     make_trainer,
     pad,
     run,
 )
-from tests.integrations.test_transformers_own_loss import assert_trains_on_own_loss
 
 ROW_LOSSES = {"sigmoid": F.binary_cross_entropy_with_logits, "squared": F.mse_loss}
 

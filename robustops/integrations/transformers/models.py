@@ -15,10 +15,11 @@ _ROUTER_WEIGHTS = {
 }
 
 
-def logits_of(outputs: Any) -> Tensor:
+def logits_of(outputs: object) -> Tensor:
     if not isinstance(outputs, Mapping) or outputs.get("logits") is None:
         raise TypeError("the model must return a ModelOutput or a dict with 'logits'")
-    return outputs["logits"]
+    logits: Tensor = outputs["logits"]
+    return logits
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def without_float32_copy(model: nn.Module) -> Iterator[None]:
         vars(model)["forward"] = prepared
 
 
-def router_loss(model: Any, outputs: Mapping[str, Any]) -> Tensor | None:
+def router_loss(model: nn.Module, outputs: Mapping[str, Any]) -> Tensor | None:
     """The terms that a mixture of experts adds to its own loss, if this model is one."""
     terms = [
         _router_weight(model, key, names) * value.mean()
@@ -61,7 +62,8 @@ def _router_weight(model: Any, key: str, names: tuple[str, ...]) -> float:
     for owner in owners:
         for name in names:
             if hasattr(owner, name):
-                return getattr(owner, name)
+                weight: float = getattr(owner, name)
+                return weight
     raise UnknownRouterWeightError(
         f"{type(model).__name__} returns {key}, but has no {names[0]} to weigh it by"
     )

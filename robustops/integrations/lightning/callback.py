@@ -1,24 +1,23 @@
-"""SWAD as a Lightning callback."""
+"""The hooks that connect a Lightning run to SWAD."""
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable
 from typing import Any, override
 
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-from lightning.pytorch.utilities import CombinedLoader, rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from robustops.averaging import SWAD, update_batch_norm
-from robustops.checkpoint.parts import CheckpointError
-from robustops.integrations.monitors import Mode, as_loss, mode_of
+from robustops.averaging import SWAD
+from robustops.checkpoint.file import CheckpointError
+from robustops.integrations.lightning.batch_norm import BatchForward, estimate, training_batches
+from robustops.integrations.lightning.monitors import Mode, as_loss, mode_of
 from robustops.support.backups import undisturbed
 from robustops.support.process_groups import ProcessGroupAttribute
-
-__all__ = ["SWADCallback"]
 
 _AVERAGE_FILE = re.compile(r"(^|[/\\])swad(-v\d+)?\.\w+$")
 
@@ -60,13 +59,13 @@ class SWADCallback(Callback):
         *,
         mode: Mode | None = None,
         batch_norm_batches: int = 500,
-        batch_norm_forward: Callable[[Any, Any], object] | None = None,
+        batch_norm_forward: BatchForward | None = None,
         n_converge: int = 3,
         n_tolerance: int = 6,
         tolerance_ratio: float = 0.3,
         restart: bool = True,
         offload: bool = False,
-        process_group: Any = None,
+        process_group: "dist.ProcessGroup | None" = None,
         synchronize: bool = True,
     ) -> None:
         if batch_norm_batches < 0:
@@ -85,6 +84,11 @@ class SWADCallback(Callback):
         self._offload, self._synchronize = offload, synchronize
         self._is_fitting = False
         self._unaveraged_best: tuple[str, Tensor | None] = ("", None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_options" in state:  # Pickled by 0.2.0, which minimised every figure.
+            state = vars(SWADCallback(mode="min", **state.pop("_options"))) | state
+        vars(self).update(state)
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -164,7 +168,7 @@ class SWADCallback(Callback):
             if isinstance(checkpoints, ModelCheckpoint):
                 ModelCheckpoint.on_train_end(checkpoints, trainer, pl_module)
         self.swad.copy_to()
-        self._update_batch_norm(trainer, pl_module, _training_batches(trainer, pl_module))
+        self._update_batch_norm(trainer, pl_module, training_batches(trainer, pl_module))
         self._save(trainer)
 
     @override
@@ -194,18 +198,11 @@ class SWADCallback(Callback):
                 )
         self.swad.load_state_dict(state_dict)
 
-    def _update_batch_norm(self, trainer: Trainer, module: nn.Module, batches: Iterable) -> None:
-        loaders = CombinedLoader(trainer.train_dataloader).flattened
-        if self.batch_norm_batches == 0 or any(isinstance(each, Iterator) for each in loaders):
-            return
-        with trainer.precision_plugin.forward_context(), ExitStack() as restore:
-            # Lightning trains with each layer in the mode it was given, so eval mode means frozen.
-            for layer in module.modules():
-                if getattr(layer, "track_running_stats", False) and not layer.training:
-                    restore.callback(setattr, layer, "track_running_stats", True)
-                    vars(layer)["track_running_stats"] = False
-            batches = itertools.islice(batches, self.batch_norm_batches)
-            update_batch_norm(module, batches, forward=self.batch_norm_forward)
+    def _update_batch_norm(
+        self, trainer: Trainer, module: nn.Module, batches: Iterable[Any]
+    ) -> None:
+        if most := self.batch_norm_batches:
+            estimate(trainer, module, itertools.islice(batches, most), self.batch_norm_forward)
 
     def _try_batch_norm(self, trainer: Trainer, module: nn.Module, batch: Any) -> None:
         """Fail at the first batch, and not after the last, if the module cannot be called on it."""
@@ -256,15 +253,4 @@ def _check_finite(trainer: Trainer, module: nn.Module) -> None:
 
 def _loss_scale(trainer: Trainer) -> float:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    return 1.0 if scaler is None else scaler.get_scale()
-
-
-def _training_batches(trainer: Trainer, module: LightningModule) -> Iterator[Any]:
-    """The batches as `training_step` gets them."""
-    for batch, index, _ in CombinedLoader(trainer.train_dataloader, "max_size_cycle"):
-        if index >= trainer.num_training_batches:
-            return
-        # Lightning has no public call that picks the module's hook or the data module's.
-        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-        if (batch := trainer.strategy.batch_to_device(batch, module.device)) is not None:
-            yield batch
+    return 1.0 if scaler is None else float(scaler.get_scale())

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from robustops.data.groups import Groups, Names, as_names
+from robustops.losses.group_dro import GroupCriterion
 
 
 class GroupNames:
@@ -13,21 +14,15 @@ class GroupNames:
 
     Args:
         given: The user's names, if any.
-        num_groups: The number of groups that the criterion has.
+        criterion: It gives the number of groups, which can be reordered if it treats all alike.
         column: The column that holds the groups.
         dataset: The data set whose `ClassLabel`, if it has one, says what its ids mean.
-        is_order_free: Whether the criterion treats all groups alike, so that they can be reordered.
     """
 
     def __init__(
-        self,
-        given: Names | Groups | None,
-        num_groups: int,
-        column: str,
-        dataset: Any,
-        is_order_free: bool,
+        self, given: Names | Groups | None, criterion: GroupCriterion, column: str, dataset: object
     ) -> None:
-        labels = _class_labels(dataset, column)
+        num_groups, labels = criterion.num_groups, _class_labels(dataset, column)
         if given is None:
             names = labels + as_names(range(len(labels), num_groups))
         else:
@@ -38,7 +33,9 @@ class GroupNames:
         ids = _ids_by_name(names)
         places = [ids.get(label) for label in labels]
         if len(labels) == num_groups and set(places) == set(range(num_groups)):
-            if places != sorted(ids[label] for label in labels) and not is_order_free:
+            if places != sorted(ids[label] for label in labels) and not _treats_groups_alike(
+                criterion
+            ):
                 raise ValueError(
                     f"the ClassLabel {column!r} numbers its groups {labels}, but group_names says "
                     f"{names}, so the order of the criterion's group_counts, adjustment and "
@@ -50,7 +47,7 @@ class GroupNames:
             # The user's names stand for the column's, place by place.
             self._ids |= {label: place for place, label in enumerate(labels)}
 
-    def reader(self, dataset: Any, is_training: bool) -> "GroupReader":
+    def reader(self, dataset: object, is_training: bool) -> "GroupReader":
         """For evaluation, this also numbers the names in `dataset` that have no id yet."""
         labels = _class_labels(dataset, self.column)
         if not is_training:
@@ -100,6 +97,12 @@ class GroupReader:
         return self._ids[name]
 
 
+def _treats_groups_alike(criterion: GroupCriterion) -> bool:
+    settings = criterion.settings()
+    names = ("group_counts", "adjustment", "reference_loss")
+    return all(len(settings[name].unique()) == 1 for name in names)
+
+
 def _ids_by_name(names: Sequence[str]) -> dict[str, int]:
     ids = {name: place for place, name in enumerate(names)}
     # make_groups(domain=...) names the column's value "web" as "domain=web".
@@ -107,7 +110,7 @@ def _ids_by_name(names: Sequence[str]) -> dict[str, int]:
     return {name.removeprefix(prefix): place for name, place in ids.items()} | ids
 
 
-def _class_labels(dataset: Any, column: str) -> list[str]:
+def _class_labels(dataset: object, column: str) -> list[str]:
     features = getattr(dataset, "features", None)
     feature = features.get(column) if isinstance(features, Mapping) else None
     return as_names(getattr(getattr(feature, "feature", feature), "names", []))

@@ -5,70 +5,20 @@ alone would not do: an untrained model has nearly the same loss whether or not l
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from robustops.integrations.transformers_batches import Alignment, classes_first
-from robustops.integrations.transformers_models import (
+from robustops.integrations.transformers.batches import Alignment, classes_first
+from robustops.integrations.transformers.models import (
     UnknownRouterWeightError,
     logits_of,
     router_loss,
 )
-from robustops.ops.cross_entropy import cross_entropy
+from robustops.integrations.transformers.own_loss import OwnLoss, StandardLoss
 from robustops.support.backups import undisturbed
-
-
-class StandardLoss(NamedTuple):
-    """The mean "softmax", "sigmoid" or "squared" loss, as Transformers' models compute it."""
-
-    kind: str
-    alignment: Alignment = Alignment()
-    ignore_index: int = -100
-
-    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self.kind == "softmax":
-            return cross_entropy(*self.rows(logits, labels), ignore_index=self.ignore_index)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        function = F.mse_loss if self.kind == "squared" else F.binary_cross_entropy_with_logits
-        return function(logits, labels.reshape(logits.shape).to(logits.dtype))
-
-    def rows(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        target = self.alignment.apply(labels, self.ignore_index).long()
-        if logits.ndim > 3:  # An image's classes come before its pixels.
-            logits = logits.movedim(1, -1)
-        return logits.flatten(0, -2), target.flatten()
-
-
-@dataclass(frozen=True)
-class OwnLoss:
-    """What a model's own loss turned out to be.
-
-    Attributes:
-        alignment: How the criterion's labels line up with the logits.
-        takes_labels: Whether the model must be given them. If not, it is spared its own loss.
-        replaced: If the own loss has further terms, the standard loss that they are added to.
-    """
-
-    alignment: Alignment
-    takes_labels: bool
-    replaced: StandardLoss | None = None
-
-    def further_terms(self, model: Any, outputs: Any, labels: Tensor | None) -> Tensor | None:
-        if self.replaced is None or labels is None:
-            return router_loss(model, outputs)
-        # DataParallel returns a loss for each chunk of the batch.
-        own = outputs["loss"].flatten()
-        chunks = zip(outputs["logits"].chunk(len(own)), labels.chunk(len(own)), strict=True)
-        terms = own - torch.stack([self.replaced(*chunk) for chunk in chunks])
-        if self.replaced.kind == "softmax":
-            # Without a counted label, both losses are 0 / 0.
-            counted = self.replaced.alignment.apply(labels, self.replaced.ignore_index)
-            terms = terms.where((counted != self.replaced.ignore_index).any(), 0)
-        return terms.mean()
 
 
 class _Pass(NamedTuple):
@@ -109,7 +59,8 @@ class LossProbe:
     def run(self, inputs: Mapping[str, Any], labels: Tensor) -> OwnLoss:
         """`inputs` and `labels` are as the model is to be given them."""
         with torch.inference_mode(False), torch.enable_grad():
-            inputs = {key: _copied(value) for key, value in inputs.items()}
+            # Autograd cannot use a tensor that was made in inference mode.
+            inputs = {k: v.clone() if isinstance(v, Tensor) else v for k, v in inputs.items()}
             for sample, its_labels in self._samples(inputs, labels):
                 if (first := self._pass(sample, self._telling(its_labels))) is not None:
                     return self._from_own_loss(first, sample)
@@ -126,7 +77,7 @@ class LossProbe:
         standard, has_terms = self._recognised(first, inputs)
         if standard is None and self._keeps_terms:
             raise ValueError(
-                f"the loss that {name} computes, {first.loss.item():.6g} on the first batch, is "
+                f"the loss that {name} computes, {first.loss.item():.6g} on one batch, is "
                 "not a mean cross-entropy or squared error of its logits with further terms added, "
                 "so a criterion cannot replace it. Give the criterion any class weights or label "
                 "smoothing, and pass ignore_model_loss=True to train on the criterion alone"
@@ -283,13 +234,8 @@ class LossProbe:
         return _Pass(labels, logits.detach(), loss.detach(), weighed, names, gradient, bypasses)
 
 
-def _copied(value: Any) -> Any:
-    """Autograd cannot use a tensor that was made in inference mode."""
-    return value.clone() if isinstance(value, Tensor) else value
-
-
-def _is_encoder_decoder(model: Any) -> bool:
-    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+def _is_encoder_decoder(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
 def _rounding(dtype: torch.dtype) -> float:

@@ -3,7 +3,7 @@
 from typing import Any, override
 
 from torch import nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from robustops.averaging import freeze_batch_norm
 
@@ -29,7 +29,9 @@ class KeepBatchNormFrozen(TrainerCallback):
             ]
 
     @override
-    def on_train_begin(self, *arguments: Any, **keywords: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **keywords: Any
+    ) -> None:
         self.note_modes(keywords["model"])
         # One with a train() of its own is frozen already, and is to stay so afterwards.
         for layer in (layer for layer in self._chosen if "train" not in vars(layer)):

@@ -1,14 +1,14 @@
 """Finds the targets and groups in the batches of a Transformers model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DataCollatorWithFlattening
+from transformers import DataCollator, DataCollatorWithFlattening
 
-from robustops.integrations.transformers_groups import GroupReader
+from robustops.integrations.transformers.groups import GroupReader
 
 # In a flattened batch, the example that each token came from.
 EXAMPLE_KEY = "robustops_example"
@@ -17,13 +17,18 @@ EXAMPLE_KEY = "robustops_example"
 class GroupCollator:
     """Wraps a collator: turns group names into ids, and keeps the groups of a flattened batch."""
 
-    def __init__(self, collator: Callable, read_group: GroupReader) -> None:
-        self.collator: Callable = (
+    def __init__(self, collator: DataCollator, read_group: GroupReader) -> None:
+        self.collator: DataCollator = (
             collator.collator if isinstance(collator, GroupCollator) else collator
         )
         self.read_group = read_group
         # Trainer saves the collator's tokenizer with the model.
         self.tokenizer = getattr(collator, "tokenizer", None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "ids" in state:  # Pickled by 0.2.0.
+            state["read_group"] = GroupReader(state.pop("column"), state.pop("ids"), [])
+        vars(self).update(state)
 
     def __call__(self, examples: list[Any]) -> Any:
         column = self.read_group.column
@@ -65,10 +70,17 @@ class Alignment(NamedTuple):
 
 
 def labels_of(batch: Mapping[str, Any]) -> Tensor:
-    labels = batch.get("labels", batch.get("shift_labels"))
+    labels: Tensor | None = batch.get("labels", batch.get("shift_labels"))
     if labels is None:
         raise ValueError(f"a batch needs 'labels', but has only {list(batch)}")
     return labels
+
+
+def model_inputs(batch: Mapping[str, Any], column: str) -> dict[str, Any]:
+    """Given labels, a model would compute its own loss, on a float32 copy of the logits."""
+    # With skip_logits, Trainer asks Liger's models for that loss alone.
+    withheld = {column, EXAMPLE_KEY, "labels", "shift_labels", "skip_logits"}
+    return {key: value for key, value in batch.items() if key not in withheld}
 
 
 def read_labels(

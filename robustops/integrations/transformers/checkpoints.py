@@ -8,19 +8,20 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from robustops.checkpoint.parts import CheckpointError
+from robustops.checkpoint.file import CheckpointError
 
 CRITERION_FILE = "criterion.safetensors"
 
 
-def save_criterion(criterion: nn.Module, names: Sequence[str], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def save_criterion(criterion: nn.Module, names: Sequence[str], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     state = {name: tensor.contiguous() for name, tensor in criterion.state_dict().items()}
-    save_file(state, path, metadata={"group_names": json.dumps(list(names))})
+    save_file(state, folder / CRITERION_FILE, metadata={"group_names": json.dumps(list(names))})
 
 
-def load_criterion(criterion: nn.Module, names: Sequence[str], path: Path) -> None:
+def load_criterion(criterion: nn.Module, names: Sequence[str], folder: Path) -> None:
     """Restores what training has moved. The criterion's settings stay as the user gave them."""
+    path = folder / CRITERION_FILE
     try:
         with safe_open(path, "pt") as file:
             saved_names = json.loads((file.metadata() or {}).get("group_names", "[]"))

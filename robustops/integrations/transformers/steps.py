@@ -3,8 +3,9 @@
 import warnings
 from typing import Any, override
 
+from accelerate import Accelerator
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 # A loss scaler that starts at 2**16 has come down to 2**-16 by then.
 MOST_SKIPS_IN_A_ROW = 32
@@ -17,11 +18,13 @@ class SkipNonFiniteSteps(TrainerCallback):
     the device, as Trainer does for each micro-batch's loss.
     """
 
-    def __init__(self, criterion: nn.Module, accelerator: Any) -> None:
+    def __init__(self, criterion: nn.Module, accelerator: Accelerator) -> None:
         self._criterion, self._accelerator = criterion, accelerator
 
     @override
-    def on_train_begin(self, *arguments: Any, **keywords: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **keywords: Any
+    ) -> None:
         self._skips, self._has_stepped = 0, False
         self._layers = [
             layer
@@ -30,12 +33,16 @@ class SkipNonFiniteSteps(TrainerCallback):
         ]
 
     @override
-    def on_step_begin(self, *arguments: Any, **keywords: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **keywords: Any
+    ) -> None:
         self._state = {name: value.clone() for name, value in self._criterion.state_dict().items()}
         self._statistics = [buffer.clone() for buffer in self._buffers()]
 
     @override
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **keywords: Any
+    ) -> None:
         model = keywords["model"]
         gradients = [each.grad for each in model.parameters() if each.grad is not None]
         # DDP has averaged the gradients, so all ranks decide alike.
@@ -57,7 +64,9 @@ class SkipNonFiniteSteps(TrainerCallback):
             )
 
     @override
-    def on_train_end(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **keywords: Any
+    ) -> None:
         if self._skips and not self._has_stepped and self._accelerator.scaler is None:
             self._give_up(state.global_step)
 
