@@ -144,7 +144,7 @@ class Experiment:
         figure = "worst_group_accuracy" if len(self.validation) == 3 else "balanced_accuracy"
 
         def validate(model: nn.Module) -> float:
-            return getattr(robustops.evaluate(model, [self.validation]), figure)
+            return float(getattr(robustops.evaluate(model, [self.validation]), figure))
 
         return best_on_grid(f"seed {self.seed}, {name}", fit, validate, **grid)
 

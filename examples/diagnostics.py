@@ -65,7 +65,8 @@ def train(model: nn.Module, data: TensorDataset, steps: int = 1500, rate: float 
 
 def show(result: Any) -> Figure:
     print(result)
-    return result.plot().figure
+    figure: Figure = result.plot().figure
+    return figure
 
 
 def side_by_side() -> tuple[Figure, Any]:
@@ -173,7 +174,7 @@ class FourierFeatures(nn.Module):
         self.readout = nn.Parameter(torch.zeros(count, 10))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.waves(images).cos() @ self.readout
+        return torch.cos(self.waves(images)) @ self.readout
 
 
 @torch.no_grad()

@@ -68,7 +68,8 @@ class FromBytes(nn.Module):
         self.normalize = v2.Normalize(mean, std)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.normalize(images.contiguous(memory_format=torch.channels_last) / 255)
+        scaled: Tensor = self.normalize(images.contiguous(memory_format=torch.channels_last) / 255)
+        return scaled
 
 
 def backbone(setting: Setting, classes: int) -> nn.Module:
@@ -80,7 +81,7 @@ def backbone(setting: Setting, classes: int) -> nn.Module:
 
 
 def validation_interval(setting: Setting) -> int:
-    return math.ceil(setting.steps / setting.validations)
+    return math.ceil(float(setting.steps / setting.validations))
 
 
 def make_trainer(

@@ -5,7 +5,7 @@
 
 Domains differ in how low their loss can go, so plain Group DRO gives nearly all the weight to the
 noisiest. As in DoReMi (Xie et al., arXiv 2305.10429), a first model is trained on equal weights,
-and Group DRO then follows each domain's excess over that model's loss. Needs torch 2.13 or later.
+and Group DRO then follows each domain's excess over that model's loss.
 """
 
 import argparse
@@ -141,8 +141,6 @@ def main(command_line: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(command_line)
-    if not hasattr(F, "linear_cross_entropy"):
-        parser.error(f"linear_cross_entropy needs torch 2.13 or later, not {torch.__version__}")
     if min(options.steps, options.batch_size) < 1:
         parser.error("--steps and --batch-size must be at least 1")
     try:

@@ -116,7 +116,10 @@ def fine_tuned(pairs: pd.DataFrame, setting: Setting) -> tuple[Study, Build, Bui
         return robustops.Batch(inputs, labels[rows], groups[rows], [hypotheses])
 
     def build() -> nn.Module:
-        return AutoModelForSequenceClassification.from_pretrained(setting.encoder, num_labels=3)
+        model: nn.Module = AutoModelForSequenceClassification.from_pretrained(
+            setting.encoder, num_labels=3
+        )
+        return model
 
     return Study(setting, batch, "worst_group_accuracy"), build, build
 

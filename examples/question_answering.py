@@ -97,7 +97,8 @@ class Reader(nn.Module):
         self.encoder, self.head = copy.deepcopy(encoder), head
 
     def forward(self, allowed: Tensor, **tokens: Tensor) -> Tensor:
-        return self.head(self.encoder(**tokens).last_hidden_state, allowed)
+        logits: Tensor = self.head(self.encoder(**tokens).last_hidden_state, allowed)
+        return logits
 
 
 class Windows:
@@ -184,7 +185,7 @@ def figures(questions: pd.DataFrame, guesses: dict[int, str]) -> dict[str, dict[
     scores["Exact match"] = [words(guess) in map(words, answers) for guess, answers in pairs]
     scores["F1"] = [max(f1(guess, answer) for answer in answers) for guess, answers in pairs]
     scores["F1, hard questions"] = scores["F1"].where(tested["hard"])
-    return scores.groupby(tested["file"]).mean().to_dict("index")
+    return dict(scores.groupby(tested["file"]).mean().to_dict("index"))
 
 
 def compare(windows: Windows, study: Study, seed: int) -> Table:

@@ -43,7 +43,8 @@ def worst_group_error(
 
     # With this and Adam, only the loss could tell one unit from another.
     def predict(rows: Tensor) -> Tensor:
-        return mean + spread * linear(rows).squeeze(1)
+        standardised: Tensor = linear(rows).squeeze(1)
+        return mean + spread * standardised
 
     optimizer = torch.optim.Adam(linear.parameters(), 0.02)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)

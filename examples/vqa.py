@@ -18,6 +18,7 @@ import base64
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,9 +45,10 @@ PAPER = {"steps": 17_000, "batch_size": 512, "learning_rate": 1e-3, "width": 102
 
 
 def read_questions(folder: Path, dataset: str) -> pd.DataFrame:
-    def records(name: str, key: str) -> list[dict]:
+    def records(name: str, key: str) -> list[dict[str, Any]]:
         content = json.loads((folder / name).read_bytes())
-        return content[key] if dataset == "vqa" else content  # VQA-CP's files are bare lists.
+        # VQA-CP's files are bare lists.
+        return list(content[key] if dataset == "vqa" else content)
 
     questions, annotations, splits = FILES[dataset]
     rows = []
@@ -131,7 +133,8 @@ class QuestionEncoder(nn.Module):
         self.gru = nn.GRU(self.embedding.embedding_dim, width, batch_first=True)
 
     def forward(self, words: Tensor) -> Tensor:
-        return self.gru(self.embedding(words))[1][0]
+        last_state: Tensor = self.gru(self.embedding(words))[1]
+        return last_state[0]
 
 
 class UpDown(nn.Module):
@@ -150,7 +153,10 @@ class UpDown(nn.Module):
     def forward(self, words: Tensor, regions: Tensor) -> Tensor:
         question, regions = self.question(words), regions.float()
         weights = self.attention(self.key(regions) * self.query(question)[:, None]).softmax(1)
-        return self.classifier(self.asked(question) * self.seen((weights * regions).sum(1)))
+        logits: Tensor = self.classifier(
+            self.asked(question) * self.seen((weights * regions).sum(1))
+        )
+        return logits
 
 
 def compare(rows: pd.DataFrame, regions: dict[int, Tensor], setting: Setting, seed: int) -> Table:

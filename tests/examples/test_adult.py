@@ -1,6 +1,6 @@
 import pytest
 
-from tests.examples.folders import write_adult
+from tests.support.data_folders import write_adult
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-from tests.examples.folders import write_idx
+from tests.support.data_folders import write_idx
 
 
 def test_debiasing_beats_erm_on_unbiased_colors(run, tmp_path):

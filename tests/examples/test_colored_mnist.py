@@ -1,6 +1,6 @@
 from matplotlib.image import imread
 
-from tests.examples.folders import write_idx
+from tests.support.data_folders import write_idx
 
 
 def test_table_and_plot(run, tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.examples.folders import TINY, write_image
+from tests.support.data_folders import TINY, write_image
 
 
 def write_domains(folder, **domains):

@@ -1,4 +1,4 @@
-from tests.examples.folders import write_idx
+from tests.support.data_folders import write_idx
 
 
 def test_r52(run, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.examples.folders import TINY, write_image
+from tests.support.data_folders import TINY, write_image
 
 COLORS = ("red", "green", "blue")
 TRAIN, TEST = [0] * 9 + [1] * 3 + [2], [0, 1, 2]

@@ -5,7 +5,7 @@ from argparse import Namespace
 import pytest
 import torch
 
-from tests.examples.encoders import write_encoder
+from tests.support.encoders import write_encoder
 
 LABELS = ["contradiction", "entailment", "neutral"]
 CUES = ["red", "green", "blue"]

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.examples.encoders import write_encoder
+from tests.support.encoders import write_encoder
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import robustops
-from tests.examples.encoders import write_encoder
-from tests.examples.folders import write_adult, write_idx
+from tests.support.data_folders import write_adult, write_idx
+from tests.support.encoders import write_encoder
 
 
 def test_the_rules_agree_on_an_easy_task(run, tmp_path):

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
 import robustops
-from tests.examples.encoders import write_encoder
+from tests.support.encoders import write_encoder
 
 CPU = {"device": torch.device("cpu"), "precision": torch.float32, "paper": False}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.examples.folders import TINY, write_image
+from tests.support.data_folders import TINY, write_image
 
 # Split, label and attribute. One training group is rare.
 ROWS = [(0, 0, 0)] * 6 + [(split, y, a) for split in range(3) for y in (0, 1) for a in (0, 1)]

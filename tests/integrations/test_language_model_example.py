@@ -8,7 +8,7 @@ from examples import language_model_domains as example
 from robustops import GroupDROLoss
 
 pytestmark = pytest.mark.skipif(
-    not hasattr(F, "linear_cross_entropy"), reason="needs torch 2.13 or later"
+    not hasattr(F, "linear_cross_entropy"), reason="this torch has no linear_cross_entropy"
 )
 
 
