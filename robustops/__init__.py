@@ -1,5 +1,6 @@
 """Fused losses and weight averages for rare groups, rare classes, shortcuts and new domains."""
 
+from robustops import stored_names  # noqa: F401
 from robustops.averaging import (
     SWAD,
     Averager,

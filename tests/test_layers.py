@@ -19,7 +19,7 @@ LAYERS = (
     {"losses"},
     {"evaluation"},
     {"training"},
-    {"datasets"},
+    {"datasets", "stored_names"},
     {"diagnostics"},
     {"robustops"},
     {"demo", "integrations"},

@@ -22,8 +22,8 @@ from torch.utils.data import (
 from robustops.checkpoint import CheckpointError
 from robustops.data.fingerprints import differences, fingerprint
 from robustops.support.randomness import RandomState
-from tests.checkpoint.test_resume import plain_trainer
 from tests.support.problems import make_data, split
+from tests.support.resumed_runs import plain_trainer
 
 X, Y, _ = make_data(3000)
 

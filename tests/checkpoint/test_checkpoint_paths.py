@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from robustops.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
-from tests.checkpoint.test_resume import DATA, plain_trainer
+from tests.support.resumed_runs import DATA, plain_trainer
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_a_second_writer_in_the_same_process_is_refused(tmp_path):
 # The child stands for a loader's worker, which outlives a killed run for a while.
 RUN_THAT_WAITS = """
 import os, sys
-from tests.checkpoint.test_resume import DATA, plain_trainer
+from tests.support.resumed_runs import DATA, plain_trainer
 
 def wait(*_):
     if os.path.exists(sys.argv[1]):

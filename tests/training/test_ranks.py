@@ -20,7 +20,6 @@ from robustops.evaluation import evaluate
 from robustops.losses import accumulate
 from robustops.support.parallel import sync_gradients
 from robustops.training import Trainer
-from tests.checkpoint.test_resume import Interrupted, assert_identical, saved_model, train
 from tests.support.problems import (
     CRITERIA,
     make_data,
@@ -32,6 +31,7 @@ from tests.support.problems import (
     whole,
 )
 from tests.support.processes import run_on_ranks
+from tests.support.resumed_runs import Interrupted, assert_identical, saved_model, train
 from tests.support.wrappers import WRAPPERS, error_of, shard
 
 # In the second, rank 0 holds only an ignored row. Group 3 is always on rank 1 alone.
