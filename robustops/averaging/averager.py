@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from robustops.averaging import matching
+from robustops.averaging.aliases import copied_into_state_dicts
 from robustops.averaging.binding import Binding
 from robustops.averaging.derived import preserved_caches, rederive
 from robustops.averaging.finite import check_finite
@@ -29,6 +30,10 @@ class Averager(ABC):
     Attributes:
         model: The model whose weights are averaged. It is not copied.
         num_updates: How many updates have been taken.
+
+    >>> from robustops import SWAD
+    >>> isinstance(SWAD(nn.Linear(1, 1)), Averager)
+    True
     """
 
     _KIND: ClassVar[str]
@@ -46,17 +51,32 @@ class Averager(ABC):
         self._format = FORMAT_VERSION
 
     def update(self) -> None:
-        """Add the model's present weights to the average. Call it after each optimiser step."""
+        """Add the model's present weights to the average. Call it after each optimiser step.
+
+        >>> from robustops import WeightAverage
+        >>> average = WeightAverage(nn.Linear(1, 1))
+        >>> average.update()
+        >>> average.num_updates
+        1
+        """
         if torch.compiler.is_compiling():
             torch.compiler.disable(self._update)()
         else:
             self._update()
 
     def copy_to(self, model: nn.Module | None = None) -> None:
-        """Write the average into `model`, by default the one being averaged.
+        """Write the average into a model, which is unchanged if that is refused.
 
-        Another model also gets this one's frozen parameters. If it does not fit, or the average is
-        not finite, it is unchanged.
+        Args:
+            model: By default the one being averaged. Another must have tensors of the same names
+                and shapes, and also gets this one's frozen parameters.
+
+        >>> from robustops import WeightAverage
+        >>> average = WeightAverage(nn.Linear(1, 1))
+        >>> average.update()
+        >>> average.copy_to(other := nn.Linear(1, 1))
+        >>> torch.equal(other.weight, average.model.weight)
+        True
         """
         source = self._model_tensors()
         target = source if model is None or model is self.model else ModelTensors(model)
@@ -71,7 +91,17 @@ class Averager(ABC):
 
     @contextmanager
     def applied(self) -> Iterator[nn.Module]:
-        """Put the average in the model for the length of a block, then restore it exactly."""
+        """Put the average in the model for the length of a block, then restore it exactly.
+
+        The block is given the model. A `state_dict()` taken in it keeps the average afterwards.
+
+        >>> from robustops import WeightAverage
+        >>> average = WeightAverage(nn.Linear(1, 1))
+        >>> average.update()
+        >>> with average.applied() as model:
+        ...     list(model.state_dict())
+        ['weight', 'bias']
+        """
         model = self._model_tensors()
         means = self._checked_result(model, model)
         targets = {id(each) for module in self.model.modules() for each in merge_targets(module)}
@@ -85,12 +115,18 @@ class Averager(ABC):
                 on_exit.callback(self._restore, model, Backup(places=slots), self._is_applied)
                 self._is_applied = True
                 self._write(means, model)
-            yield self.model
+            with copied_into_state_dicts(self.model, (slot.tensor for slot in slots)):
+                yield self.model
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in host memory, which later updates do not change.
 
         It holds only tensors and plain Python values; docs/averaging.md gives the format.
+
+        >>> from robustops import WeightAverage
+        >>> average = WeightAverage(nn.Linear(1, 1))
+        >>> average.state_dict()["kind"]
+        'WeightAverage'
         """
         model = self._model_tensors()
         return {
@@ -102,7 +138,17 @@ class Averager(ABC):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a `state_dict()`, with its settings, or raise and change nothing."""
+        """Continue from a `state_dict()`, with its settings, or raise and change nothing.
+
+        Args:
+            state: From an averager of this class, whose model had the same names and shapes.
+
+        >>> from robustops import WeightAverage
+        >>> average = WeightAverage(nn.Linear(1, 1))
+        >>> average.load_state_dict(WeightAverage(average.model, decay=0.9).state_dict())
+        >>> average.decay
+        0.9
+        """
         check_header(state, self._KIND)
         try:
             num_updates = int(state["num_updates"])

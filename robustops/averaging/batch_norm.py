@@ -20,7 +20,11 @@ def freeze_batch_norm(model: nn.Module, frozen: bool = True) -> None:
     """Keep BatchNorm layers on their running statistics, whatever `model.train()` says later.
 
     SWAD's authors fine-tune this way. The layers' scale and shift still train. The model stays
-    frozen in copies and pickles, and through `convert_sync_batchnorm`; `frozen=False` undoes it.
+    frozen in copies and pickles, and through `convert_sync_batchnorm`.
+
+    Args:
+        model: A model or one layer, which is changed in place.
+        frozen: False undoes it.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))

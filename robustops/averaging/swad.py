@@ -22,6 +22,12 @@ class Window(NamedTuple):
 
     Updates since the last `observe` belong to no segment yet, but may be in the average.
     `converged` is false while fewer than `n_converge` losses back the start.
+
+    >>> swad = SWAD(nn.Linear(1, 1))
+    >>> swad.update()
+    >>> swad.observe(0.5)
+    >>> swad.window
+    Window(first_segment=0, last_segment=0, first_update=0, last_update=0, converged=False)
     """
 
     first_segment: int
@@ -118,6 +124,16 @@ class SWAD(Averager):
 
         It is ignored if there has been no update since the last. In a distributed run every rank
         calls it, and the mean of their losses is used.
+
+        Args:
+            validation_loss: A number, or a tensor with one element.
+
+        >>> swad = SWAD(nn.Linear(1, 1), n_converge=1, n_tolerance=1)
+        >>> for loss in (0.5, 0.9):
+        ...     swad.update()
+        ...     swad.observe(loss)
+        >>> swad.should_stop
+        True
         """
         if self._is_applied:
             raise RuntimeError("observe() takes the model's own loss, so call it outside applied()")

@@ -50,6 +50,7 @@ class WeightAverage(Averager):
 
     @property
     def decay(self) -> float | None:
+        """From 0 to 1, or None for the uniform mean."""
         return self._decay
 
     @decay.setter

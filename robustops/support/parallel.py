@@ -18,8 +18,20 @@ from robustops.support.shards import is_sharded
 def sync_gradients(enabled: bool, *models: nn.Module) -> AbstractContextManager[None]:
     """Around a forward and backward pass, let DDP reduce the gradients only if `enabled`.
 
-    Enable it for a step's last micro-batch. Other models pass through; FSDP reduces after every
-    micro-batch, which keeps its gradients sharded.
+    Args:
+        enabled: True for a step's last micro-batch.
+        models: Those that are not under DDP pass through. FSDP reduces after every micro-batch,
+            which keeps its gradients sharded.
+
+    Returns:
+        The context manager to run both passes in.
+
+    >>> model, batches = nn.Linear(2, 1), torch.ones(3, 4, 2)
+    >>> for number, batch in enumerate(batches, 1):
+    ...     with sync_gradients(number == len(batches), model):
+    ...         model(batch).sum().backward()
+    >>> model.bias.grad
+    tensor([12.])
     """
     return nullcontext() if enabled else _no_sync(models)
 
