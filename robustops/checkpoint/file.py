@@ -25,7 +25,13 @@ _in_this_process: dict[tuple[int, Path], threading.Lock] = {}
 
 
 class CheckpointError(RuntimeError):
-    """A checkpoint is damaged, is in use, or does not fit the objects it is loaded into."""
+    """A checkpoint is damaged, is in use, or does not fit the objects it is loaded into.
+
+    >>> import robustops
+    >>> robustops.load_checkpoint(robustops.__file__)  # doctest: +IGNORE_EXCEPTION_DETAIL
+    Traceback (most recent call last):
+    CheckpointError: ... is damaged or is not a checkpoint
+    """
 
 
 def located(path: str | os.PathLike[str]) -> Path:

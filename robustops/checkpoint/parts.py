@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from robustops.checkpoint.file import CheckpointError, claimed, located, read, write
 from robustops.checkpoint.health import check_no_worse
+from robustops.checkpoint.meeting import meet_all_ranks
 from robustops.checkpoint.settings import first_difference, undone_by_loading
 from robustops.checkpoint.sharding import gather_states, meshes_of, restore_shards, sharded_as
 from robustops.checkpoint.upgrade import without_data_parallel
@@ -39,7 +40,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **parts: Any) -> None:
 
     Raises:
         CheckpointError: another run is using the file, weights that are finite in it no longer
-            are, or a part could not be read back. The file is unchanged.
+            are, a part could not be read back, or a rank never came. The file is unchanged.
 
     >>> import tempfile
     >>> model = nn.Linear(2, 2)
@@ -48,6 +49,7 @@ def save_checkpoint(path: str | os.PathLike[str], /, **parts: Any) -> None:
     ...     load_checkpoint(f"{folder}/run.pt", model=model)
     {'step': 7}
     """
+    meet_all_ranks("save_checkpoint")
     with claimed(path := located(path)):
         write_parts(path, parts)
 
@@ -68,10 +70,20 @@ def load_checkpoint(
         parts: by their saved names. A plain value must equal the saved one, which guards a
             run's settings.
 
+    Returns:
+        The saved parts that have no state dict, by name.
+
     Raises:
         CheckpointError: the file is damaged or does not fit, or loading would undo a new setting
             of an optimiser, a scheduler or a criterion. No part is changed.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save_checkpoint(f"{folder}/run.pt", model=nn.Linear(2, 2), step=7, fold=3)
+    ...     load_checkpoint(f"{folder}/run.pt", model=nn.Linear(2, 2), fold=3)["step"]
+    7
     """
+    meet_all_ranks("load_checkpoint")
     path = located(path)
     with ranks.failing_together():
         content = read(path)

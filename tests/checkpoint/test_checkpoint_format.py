@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from robustops.averaging import SWAD
-from robustops.checkpoint import load_checkpoint, save_checkpoint
+from robustops.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from robustops.checkpoint.parts import restore_parts
 from robustops.data import BalancedSampler
 from robustops.losses import GGDLoss, GroupDROLoss
@@ -109,3 +109,20 @@ def test_version_1_resumes_as_if_never_stopped(path):
     for validation in expected[2]["validations"]:
         validation.pop("worst_group_loss", None)  # the file's validations predate it
     assert_holds(resumed, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_renamed_class_opens_its_files_by_its_declared_kind(tmp_path):
+    class Before(nn.Linear):
+        pass
+
+    class After(nn.Linear):
+        checkpoint_kind = "Before"
+
+    class Child(After):
+        pass
+
+    save_checkpoint(tmp_path / "run.pt", model=(saved := Before(1, 1)))
+    load_checkpoint(tmp_path / "run.pt", model=(loaded := After(1, 1)))
+    assert torch.equal(loaded.weight, saved.weight)
+    with pytest.raises(CheckpointError, match="model Before, not Child"):
+        load_checkpoint(tmp_path / "run.pt", model=Child(1, 1))

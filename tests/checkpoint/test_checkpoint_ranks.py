@@ -1,11 +1,14 @@
 """Weights on another number of ranks, DDP's buffers, and the memory that resuming takes."""
 
 import itertools
+import logging
 import math
+import time
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -13,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from robustops.averaging import WeightAverage
-from robustops.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from robustops.checkpoint import CheckpointError, load_checkpoint, meeting, save_checkpoint
 from robustops.checkpoint.file import claimed
 from robustops.evaluation import evaluate
 from robustops.training import Trainer
@@ -72,6 +75,32 @@ def copies_while_resuming(rank, path):
     return 1 + max(itertools.accumulate(changes)) / (model_bytes / RANKS)
 
 
+def saved_without_the_others(rank, folder, name, others_do):
+    """Rank 0 saves, and the others act only once it has logged that it waits."""
+    log = folder / f"{name}.log"
+    if rank > 0:
+        while not (log.exists() and log.read_text()):
+            time.sleep(0.01)
+        return others_do()
+    handler = logging.FileHandler(log)
+    logging.getLogger("robustops").addHandler(handler)
+    with mock.patch.object(meeting, "PATIENCE_SECONDS", 0.05):
+        error = error_of(save_checkpoint, folder / name, step=1)
+    logging.getLogger("robustops").removeHandler(handler)
+    handler.close()
+    return log.read_text(), error, (folder / name).exists()
+
+
+def late_and_absent(rank, folder):
+    late = saved_without_the_others(
+        rank, folder, "late", lambda: save_checkpoint(folder / "late", step=1)
+    )
+    absent = saved_without_the_others(rank, folder, "absent", lambda: None)
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", (folder / "again").as_uri(), rank=rank, world_size=2)
+    return {"late": late, "absent": absent}
+
+
 def work(rank, folder):
     results = {"buffers": shared_buffers(rank)}
     for name, wrap in WRAPPERS.items():
@@ -105,6 +134,12 @@ def ranks(tmp_path_factory):
     return run_on_ranks(work, folder, folder, world_size=RANKS)
 
 
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    return run_on_ranks(late_and_absent, folder, folder)[0]
+
+
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_the_weights_of_one_process_load_on_several(ranks, wrapper):
     for results in ranks:
@@ -130,6 +165,18 @@ def test_every_rank_gets_the_error(ranks, case, message):
 def test_one_ranks_refusal_undoes_the_loading_on_all(ranks):
     for results in ranks:
         assert_close(results["undone"], weights_of(make_model(seed=1)), rtol=0, atol=0)
+
+
+def test_a_rank_that_saves_alone_says_why_it_waits(alone):
+    log, error, was_written = alone["absent"]
+    assert "Every rank must call save_checkpoint" in log
+    assert isinstance(error, CheckpointError)
+    assert "Every rank must call save_checkpoint" in str(error)
+    assert not was_written
+
+
+def test_a_rank_that_is_only_late_still_saves(alone):
+    assert alone["late"][1:] == (None, True)
 
 
 def test_evaluation_shares_strided_buffers_and_leaves_those_that_ddp_ignores(ranks):
