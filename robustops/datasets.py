@@ -31,8 +31,15 @@ def long_tail_indices(labels: Any, imbalance: float) -> Tensor:
     """The rows to keep, in order, so that class 0 has `imbalance` times as many as the last class.
 
     Of C classes, class k keeps its first floor(n_0 imbalance^(-k / (C - 1))) rows, where n_0 is
-    all of class 0. Shuffle the data first for another draw. `labels` holds `(N,)` class ids. A
-    class that has too few rows, or would keep none, is an error.
+    all of class 0. Shuffle the data first for another draw. A class that has too few rows, or
+    would keep none, is an error.
+
+    Args:
+        labels: `(N,)` class ids, from 0 with none missing.
+        imbalance: the first class's rows over the last's, so at least 1.
+
+    Returns:
+        The int64 indices of the rows that are kept.
 
     >>> long_tail_indices([0, 1, 2] * 4, imbalance=4).tolist()
     [0, 1, 2, 3, 4, 6, 9]
@@ -62,9 +69,15 @@ def color_by_label(
 ) -> tuple[Tensor, Tensor]:
     """Colour grey images so that the colour equals the 0 or 1 label with probability `agreement`.
 
-    `images` is `(N, H, W)` or `(N, 1, H, W)`. Returns `(N, 2, H, W)` images of the same type, each
-    in the channel of its colour and zero in the other, and the `(N,)` groups 2 label + colour.
-    `generator` is a CPU generator.
+    Args:
+        images: `(N, H, W)` or `(N, 1, H, W)`.
+        labels: `(N,)`, each 0 or 1.
+        agreement: from 0 to 1.
+        generator: a CPU generator; by default the global one.
+
+    Returns:
+        `(N, 2, H, W)` images of the same type, each in the channel of its colour and zero in the
+        other, and the `(N,)` groups 2 label + colour.
 
     >>> images, groups = color_by_label(torch.ones(2, 1, 1), [0, 1], agreement=1.0)
     >>> images.flatten(1).tolist(), groups.tolist()
@@ -85,9 +98,16 @@ def biased_mnist(
     """Paint digits white, on one of ten colours that gives the label away.
 
     Of a digit's n images, floor(agreement n) get that digit's colour, and the rest are spread
-    evenly over the other nine. `agreement` is the papers' rho; 0.1 makes an unbiased set.
-    `images` is `(N, H, W)` or `(N, 1, H, W)`, with 0 for the background. Returns `(N, 3, H, W)`
-    uint8 images and the `(N,)` groups 10 label + colour. `generator` is a CPU generator.
+    evenly over the other nine.
+
+    Args:
+        images: `(N, H, W)` or `(N, 1, H, W)`, with 0 for the background.
+        labels: `(N,)` digits.
+        agreement: the papers' rho; 0.1 makes an unbiased set.
+        generator: a CPU generator; by default the global one.
+
+    Returns:
+        `(N, 3, H, W)` uint8 images, and the `(N,)` groups 10 label + colour.
 
     >>> images, groups = biased_mnist([[[0.0, 0.3]]], [2], agreement=1.0)
     >>> images[0, :, 0].T.tolist(), groups.tolist()

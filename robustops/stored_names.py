@@ -1,5 +1,6 @@
 """Lets pickles that name a module of version 0.2.0 open, now that the module has moved."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader
@@ -28,6 +29,25 @@ _MOVED: dict[str, tuple[Any, ...]] = {
     "robustops.training.results": (Evaluation,),
     "robustops.training.sampling": (BalancedSampler,),
 }
+# The diagnostics load only when they are asked for.
+_RENAMED = {
+    f"robustops.diagnostics.{old}": f"robustops.diagnostics.{new}"
+    for old, new in {
+        "capacity": "capacity_sweep",
+        "data": "helpers.data",
+        "dimension": "intrinsic_dimension",
+        "flat_minima": "flatness",
+        "freedom": "degrees_of_freedom",
+        "gap": "group_gap",
+        "history": "plot_history",
+        "layers": "layer_robustness",
+        "lottery": "lottery_tickets",
+        "memorization": "random_labels",
+        "plane": "loss_plane",
+        "prequential": "description_length",
+        "subspace": "random_subspace",
+    }.items()
+}
 
 
 class _Importer(Loader):
@@ -36,10 +56,14 @@ class _Importer(Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _MOVED else None
+        return ModuleSpec(name, self) if name in _MOVED or name in _RENAMED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update({each.__name__: each for each in _MOVED[module.__name__]})
+        if (name := module.__name__) in _RENAMED:
+            renamed = importlib.import_module(_RENAMED[name])
+            vars(module)["__getattr__"] = lambda attribute: getattr(renamed, attribute)
+        else:
+            vars(module).update({each.__name__: each for each in _MOVED[name]})
 
 
 sys.meta_path.append(_Importer())

@@ -58,7 +58,7 @@ def category_order(column: Any, name: str) -> list[Any] | None:
         return list(dict.fromkeys(v for part in parts for v in as_array(part, name).tolist()))
     dtype: Any = getattr(column, "dtype", None)
     if getattr(dtype, "ordered", False) or type(dtype).__name__ == "Enum":
-        return as_array(dtype.categories, name).tolist()
+        return list(as_array(dtype.categories, name).tolist())
     return None
 
 

@@ -13,19 +13,19 @@ Every tool takes a `seed`, and leaves the model and the global random state as i
 after an exception. Every result prints as a table and has `plot(ax=None)`.
 """
 
-from robustops.diagnostics.capacity import CapacitySweep, capacity_sweep
-from robustops.diagnostics.dimension import IntrinsicDimension, intrinsic_dimension
+from robustops.diagnostics.capacity_sweep import CapacitySweep, capacity_sweep
+from robustops.diagnostics.degrees_of_freedom import DegreesOfFreedom, degrees_of_freedom
+from robustops.diagnostics.description_length import DescriptionLength, description_length
 from robustops.diagnostics.fastfood import Fastfood
-from robustops.diagnostics.flat_minima import Flatness, flatness
-from robustops.diagnostics.freedom import DegreesOfFreedom, degrees_of_freedom
-from robustops.diagnostics.gap import GroupGap, group_gap
-from robustops.diagnostics.history import plot_history
-from robustops.diagnostics.layers import LayerRobustness, layer_robustness
-from robustops.diagnostics.lottery import LotteryTickets, lottery_tickets
-from robustops.diagnostics.memorization import RandomLabels, random_labels
-from robustops.diagnostics.plane import LossPlane, loss_plane
-from robustops.diagnostics.prequential import DescriptionLength, description_length
-from robustops.diagnostics.subspace import RandomSubspace
+from robustops.diagnostics.flatness import Flatness, flatness
+from robustops.diagnostics.group_gap import GroupGap, group_gap
+from robustops.diagnostics.intrinsic_dimension import IntrinsicDimension, intrinsic_dimension
+from robustops.diagnostics.layer_robustness import LayerRobustness, layer_robustness
+from robustops.diagnostics.loss_plane import LossPlane, loss_plane
+from robustops.diagnostics.lottery_tickets import LotteryTickets, lottery_tickets
+from robustops.diagnostics.plot_history import plot_history
+from robustops.diagnostics.random_labels import RandomLabels, random_labels
+from robustops.diagnostics.random_subspace import RandomSubspace
 
 __all__ = [
     "CapacitySweep",

@@ -16,6 +16,10 @@ class Fastfood(nn.Module):
     the Hadamard matrix, B holds random signs, Pi is a permutation and G holds standard normal
     numbers. The blocks are interleaved and scaled so that the entries have variance 1 / d.
 
+    Args:
+        rows, columns: D and d.
+        generator: a CPU generator that draws the matrix; by default the global one.
+
     >>> Fastfood(1000, 10)(torch.ones(10)).shape
     torch.Size([1000])
 
@@ -47,6 +51,7 @@ class Fastfood(nn.Module):
         self.register_buffer("hadamard", hadamard, persistent=False)
 
     def forward(self, vector: Tensor) -> Tensor:
+        """The `(D,)` product with a `(d,)` vector."""
         if vector.shape != (self.columns,):
             raise ValueError(f"vector must have shape ({self.columns},), not {tuple(vector.shape)}")
         padded = nn.functional.pad(vector, (0, len(self.signs) - len(vector)))

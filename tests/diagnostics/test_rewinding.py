@@ -49,7 +49,7 @@ def test_a_fresh_draw_is_new_and_keeps_the_scale_of_a_custom_initialiser():
         return 0
 
     layer_robustness(model, lambda m, _: fill(m, 0), blobs(), blobs(), draws=2, score=record)
-    initial, *draws, _ = seen
+    _, initial, *draws = seen
     assert torch.equal(initial, model.weight.flatten())
     assert [draw.std().item() for draw in draws] == pytest.approx([5, 5], rel=0.1)
     assert (torch.stack([initial, *draws]).corrcoef() - torch.eye(3)).abs().max() < 0.1

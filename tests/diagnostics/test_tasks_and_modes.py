@@ -13,7 +13,7 @@ from sklearn.metrics import mean_squared_error, r2_score
 from torch import nn
 
 from robustops import diagnostics, evaluate
-from robustops.diagnostics.data import as_data
+from robustops.diagnostics.helpers.data import as_data
 from tests.support.diagnostic_tasks import blobs, least_squares, trainer
 
 COLUMNS = {"age": [30, 40], "weight": [0.5, 1.5], "smokes": [True, False]}
@@ -196,3 +196,17 @@ def test_a_layer_that_acts_in_train_gives_what_a_plain_one_does(tool, kind, trai
         return result
 
     torch.testing.assert_close(run(kind), run(Adapted))
+
+
+def test_small_logits_of_an_untrained_or_reset_layer_are_not_taken_for_probabilities():
+    def load(model, data):
+        model[0].load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
+
+    inputs, model = torch.linspace(-3, 3, 200).unsqueeze(1), nn.Sequential(nn.Linear(1, 1))
+    model[0].load_state_dict({"weight": torch.zeros(1, 1), "bias": torch.tensor([0.3])})
+    data = inputs, (inputs > 0).long()
+    result = diagnostics.layer_robustness(model, load, data, data)
+    assert (result.trained, result.reinitialized) == (1, {"0": 0.5})
+    assert diagnostics.description_length(model, load, data).bits < 200
+    with pytest.raises(ValueError, match="as a probability"):
+        diagnostics.layer_robustness(model.append(nn.Sigmoid()), load, data, data)

@@ -72,7 +72,6 @@ def test_a_history(model, stored):
         np.testing.assert_equal(dataclasses.asdict(history), dataclasses.asdict(expected))
 
 
-@pytest.mark.skipif(not hasattr(ro.GroupMetrics, "__setstate__"), reason="no migration yet")
 def test_metrics_keep_their_tallies_and_go_on(model, stored):
     for name, expected in stored["values"]["metrics"].items():
         metrics = model.metrics[name]

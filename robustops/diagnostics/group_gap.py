@@ -10,9 +10,9 @@ lazy from matplotlib.axes import Axes
 
 from robustops.data.batches import Unpack
 from robustops.data.groups import Names
-from robustops.diagnostics.data import Data, batches
-from robustops.diagnostics.display import axes, paired_bars, table
-from robustops.diagnostics.runs import borrowed
+from robustops.diagnostics.helpers.data import Data, batches
+from robustops.diagnostics.helpers.display import axes, paired_bars, table
+from robustops.diagnostics.helpers.runs import borrowed
 from robustops.evaluation import Evaluation, evaluate
 from robustops.evaluation.scoring import RowLoss
 
@@ -62,7 +62,7 @@ class GroupGap:
         return table("Generalisation gap", ("group", *columns), rows)
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw each group's accuracy on both sets, or its loss if the task has no accuracy."""
+        """Draw each group's accuracy, or else its loss, on both sets, on `ax` or a new figure."""
         figure = "loss" if self.train.accuracy.isnan().all() else "accuracy"
         ax = axes(ax, "Generalisation gap", figure, "group (training rows)", self.names)
         counts = self.train.counts.tolist()
@@ -90,8 +90,16 @@ def group_gap(
 ) -> GroupGap:
     """Measure a trained model's held-out minus training loss and accuracy, for each group.
 
-    If the data has no groups, the classes serve. `num_groups`, `loss`, `unpack`, the names,
-    `ignore_index` and `synchronize` are `evaluate`'s, but by default one rank measures alone.
+    Args:
+        model: the trained model.
+        train_data, test_data: datasets of `(input, target[, group])`, tuples of columns or loaders.
+            Without groups, the classes serve.
+        num_groups, loss, unpack, group_names, class_names, ignore_index: as in `evaluate`.
+        synchronize: whether to add up all ranks. By default one measures alone.
+        seed: decides every random draw.
+
+    Returns:
+        The `(G,)` figures of both sets, and their differences.
 
     >>> import torch
     >>> inputs, groups = torch.eye(2), torch.tensor([0, 1])

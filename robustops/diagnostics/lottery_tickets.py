@@ -1,21 +1,27 @@
 """Lottery tickets by iterative magnitude pruning."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.data import Data, as_data
-from robustops.diagnostics.display import axes, progress_bar, table
-from robustops.diagnostics.runs import Train, borrowed, fit, start_training
-from robustops.diagnostics.scores import Score, choose_score, measure
-from robustops.diagnostics.weights import assign, flatten, redrawn, slots, unflatten
+from robustops.diagnostics.helpers.data import Data, as_data
+from robustops.diagnostics.helpers.display import axes, progress_bar, table
+from robustops.diagnostics.helpers.runs import Train, borrowed, fit, start_training
+from robustops.diagnostics.helpers.scores import Score, choose_score, measure
+from robustops.diagnostics.helpers.weights import (
+    Initialize,
+    assign,
+    flatten,
+    redrawn,
+    slots,
+    unflatten,
+)
 from robustops.evaluation.scoring import RowLoss
 
 
@@ -32,7 +38,7 @@ class LotteryTickets:
     lifetimes: dict[str, Tensor]
 
     def masks(self, round: int = -1) -> dict[str, Tensor]:
-        """Return a round's masks by parameter name, as `prune.custom_from_mask` takes them."""
+        """Return the masks of `round` by parameter name, as `prune.custom_from_mask` takes them."""
         round = range(len(self.remaining))[round]
         return {name: lifetime >= round for name, lifetime in self.lifetimes.items()}
 
@@ -48,7 +54,7 @@ class LotteryTickets:
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw both scores against the share of weights left."""
+        """Draw both scores against the share of weights left, on `ax` or a new figure."""
         ax = axes(ax, "Lottery tickets", "weights left", "test score")
         ax.plot(self.remaining, self.ticket, "o-", label="ticket")
         ax.plot(self.remaining, self.control, "s-", label="random control")
@@ -69,7 +75,7 @@ def lottery_tickets(
     rounds: int = 10,
     rate: float = 0.2,
     parameters: Iterable[str] | None = None,
-    initialize: Callable[[Any], object] | None = None,
+    initialize: Initialize | None = None,
     loss: RowLoss | None = None,
     score: Score | None = None,
     seed: int = 0,
@@ -78,13 +84,26 @@ def lottery_tickets(
     """Train, prune the smallest share `rate` of the weights left, rewind, and do so `rounds` times.
 
     A ticket is a mask with the weights that `model` holds now. Its control is the same mask on a
-    fresh draw: a copy after `initialize(copy)`, or by default the initial values shuffled.
-    Frozen parameters, such as a pretrained backbone's, are not redrawn. Weights are ranked
-    together across `parameters`, by default the names of all trainable ones with two or more
-    axes. It takes 2 (`rounds` + 1) calls of `train`.
+    fresh draw of all but the frozen parameters. It takes 2 (`rounds` + 1) calls of `train`.
 
-    `score(model, data)` is by default the accuracy under `loss`, which is `evaluate`'s, and R
-    squared for `loss="squared"`.
+    Args:
+        model: holds the initial weights. Only copies of it are trained.
+        train: `train(model, data)` builds its own optimiser and trains the model that it is given.
+        train_data, test_data: datasets of `(input, target[, group])`, tuples of columns or loaders.
+        rounds: how often to prune.
+        rate: the share of the remaining weights that a round prunes.
+        parameters: the names of those to prune, which are ranked together; by default all trainable
+            ones with two or more axes.
+        initialize: `initialize(copy)` makes a fresh draw. By default the initial values are
+            shuffled.
+        loss: the task, as in `evaluate`. The default score is its accuracy, or R squared for
+            `"squared"`.
+        score: `score(model, data)` judges a trained copy, in place of that default.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        Each round's scores and masks.
 
     >>> def train(model, data):
     ...     torch.nn.functional.cross_entropy(model(data[:][0]), data[:][1]).backward()

@@ -8,11 +8,11 @@ import numpy as np
 from torch import nn
 lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.data import Data, as_data
-from robustops.diagnostics.display import axes, progress_bar, table, train_and_test
-from robustops.diagnostics.runs import Train, fit_copy
-from robustops.diagnostics.scores import Score, choose_error, measure
-from robustops.diagnostics.seeds import seeded
+from robustops.diagnostics.helpers.data import Data, as_data
+from robustops.diagnostics.helpers.display import axes, progress_bar, table, train_and_test
+from robustops.diagnostics.helpers.runs import Train, fit_copy
+from robustops.diagnostics.helpers.scores import Score, choose_error, measure
+from robustops.diagnostics.helpers.seeds import seeded
 from robustops.evaluation.scoring import RowLoss
 
 
@@ -43,7 +43,7 @@ class CapacitySweep:
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw both errors against the capacity."""
+        """Draw both errors against the capacity, on `ax` or a new figure."""
         ax = axes(ax, "Capacity sweep", "capacity", "error")
         if self.peak is not None:
             ax.axvline(self.peak, color="grey", linestyle=":", label=f"peak at {self.peak}")
@@ -69,8 +69,19 @@ def capacity_sweep(
     In double descent the test error falls, peaks where the model first fits the training data
     exactly, and falls again. Weight decay and early stopping flatten the peak.
 
-    The error is by default the share of wrong rows under `loss`, which is `evaluate`'s, and for a
-    regression that loss itself.
+    Args:
+        make_model: builds an untrained model of a given capacity.
+        train: `train(model, data)` builds its own optimiser and trains the model that it is given.
+        train_data, test_data: datasets of `(input, target[, group])`, tuples of columns or loaders.
+        capacities: numbers, such as widths.
+        loss: the task, as in `evaluate`. The default error is its share of wrong rows, or a
+            regression's loss.
+        error: `error(model, data)` judges a trained model, in place of that default.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        Both errors at each capacity, and the `peak`.
 
     >>> import torch
     >>> def train(model, data):

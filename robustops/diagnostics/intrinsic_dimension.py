@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from torch import nn
 lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.data import Data, as_data
-from robustops.diagnostics.display import axes, progress_bar, table
-from robustops.diagnostics.runs import Train, borrowed, fit, fit_copy
-from robustops.diagnostics.scores import Score, choose_score, measure
-from robustops.diagnostics.subspace import Projection, RandomSubspace, trainable_size
+from robustops.diagnostics.helpers.data import Data, as_data
+from robustops.diagnostics.helpers.display import axes, progress_bar, table
+from robustops.diagnostics.helpers.runs import Train, borrowed, fit, fit_copy
+from robustops.diagnostics.helpers.scores import Score, choose_score, measure
+from robustops.diagnostics.helpers.weights import trainable_size
+from robustops.diagnostics.random_subspace import Projection, RandomSubspace
 from robustops.evaluation.scoring import RowLoss
 
 
@@ -34,7 +35,7 @@ class IntrinsicDimension:
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the score against the dimension."""
+        """Draw the score against the dimension, on `ax` or a new figure."""
         ax = axes(ax, "Intrinsic dimension", "subspace dimension", "test score")
         ax.plot(list(self.scores), list(self.scores.values()), "o-", markersize=4)
         ax.axhline(self.baseline, color="grey", label="baseline")
@@ -64,13 +65,26 @@ def intrinsic_dimension(
 ) -> IntrinsicDimension:
     """Find d90: the least d at which a `RandomSubspace` reaches `fraction` of the `baseline`.
 
-    The baseline is the score of `model` trained in full, unless it is given. The search doubles
-    d from `start`, at most to `limit` (by default all the parameters), then bisects until a
-    dimension that fails is within the share `tolerance` of one that passes. Each step is one
-    call of `train`. Short training overstates the result.
+    The search doubles d until one passes, then bisects. Each step is one call of `train`. Short
+    training overstates the result.
 
-    `score(model, data)` is by default the accuracy under `loss`, which is `evaluate`'s, and R
-    squared for `loss="squared"`.
+    Args:
+        model: holds the initial weights. Only copies of it are trained.
+        train: `train(model, data)` builds its own optimiser and trains the model that it is given.
+        train_data, test_data: datasets of `(input, target[, group])`, tuples of columns or loaders.
+        fraction: the share of the baseline that passes.
+        baseline: by default the score of `model` trained in full.
+        start, limit: the first and the largest d to try; by default up to all the parameters.
+        tolerance: the search ends once a d that fails is within this share of one that passes.
+        projection: as in `RandomSubspace`.
+        loss: the task, as in `evaluate`. The default score is its accuracy, or R squared for
+            `"squared"`.
+        score: `score(model, data)` judges a trained copy, in place of that default.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        The `dimension`, and the score of each one tried.
 
     >>> import torch
     >>> def train(model, data):

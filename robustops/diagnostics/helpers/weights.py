@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustops.diagnostics.seeds import seeded
+from robustops.diagnostics.helpers.seeds import seeded
 from robustops.support.backups import write
 
-type LossFunction = Callable[[Any], Tensor | float]
+type ModelLoss = Callable[[Any], Tensor | float]
+type Initialize = Callable[[Any], object]
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
@@ -30,6 +31,10 @@ def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         piece.view(tensor.shape).to(tensor.device)
         for piece, tensor in zip(pieces, like, strict=True)
     ]
+
+
+def trainable_size(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def slots(model: nn.Module) -> list[tuple[str, str, nn.Parameter]]:
@@ -52,7 +57,7 @@ def length(vector: Tensor) -> float:
 
 
 @torch.no_grad()
-def loss_at(model: nn.Module, loss_fn: LossFunction, weights: Tensor, seed: int) -> float:
+def loss_at(model: nn.Module, loss_fn: ModelLoss, weights: Tensor, seed: int) -> float:
     """Move the model to `weights` and return its loss, on the same random draws each time.
 
     The model is in train mode before and after, as `movable` lends it.
@@ -73,9 +78,7 @@ def loss_at(model: nn.Module, loss_fn: LossFunction, weights: Tensor, seed: int)
     return float(loss)
 
 
-def redrawn(
-    model: nn.Module, initialize: Callable[[Any], object] | None, seed: int, purpose: str
-) -> nn.Module:
+def redrawn(model: nn.Module, initialize: Initialize | None, seed: int, purpose: str) -> nn.Module:
     """Return a copy of an untrained model with a fresh draw of its initial weights.
 
     Without `initialize`, each parameter's entries are shuffled. That is a draw from whichever

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from robustops.averaging.model_tensors import ModelTensors
-from robustops.diagnostics.seeds import seeded
+from robustops.diagnostics.helpers.seeds import seeded
 from robustops.support.backups import Backup, holds
 from robustops.support.modes import preserved_modes
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from robustops.diagnostics.fastfood import Fastfood
-from robustops.diagnostics.seeds import make_generator
-from robustops.diagnostics.weights import assign, slots, unflatten
+from robustops.diagnostics.helpers.seeds import make_generator
+from robustops.diagnostics.helpers.weights import assign, slots, trainable_size, unflatten
 from robustops.support.modes import acts_on_mode, modes_of, set_modes
 
 type Projection = Literal["fastfood", "dense"]
@@ -28,10 +28,6 @@ class _Dense(nn.Module):
         return self.matrix @ vector
 
 
-def trainable_size(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-
-
 def _check_moved(name: str, module: nn.Module, inputs: object) -> None:
     if isinstance(getattr(module, name), nn.Parameter):
         raise RuntimeError(
@@ -43,10 +39,15 @@ def _check_moved(name: str, module: nn.Module, inputs: object) -> None:
 class RandomSubspace(nn.Module):
     """A copy of `model` with the weights w0 + P x, where only x, of size `dimension`, trains.
 
-    w0 is the model's D trainable parameters as they are now, x (`coordinates`) starts at 0, and
-    P is a frozen random `(D, dimension)` matrix. `"fastfood"` holds P in 2D numbers; `"dense"`
-    holds all of it. Its entries have variance 1 / dimension, so that P P^T is the identity on
-    average and the learning rate that suits the model also suits the subspace.
+    x (`coordinates`) starts at 0, and P is a frozen random `(D, dimension)` matrix. Its entries
+    have variance 1 / dimension, so that P P^T is the identity on average and the learning rate that
+    suits the model also suits the subspace.
+
+    Args:
+        model: its D trainable parameters, as they are now, are w0.
+        dimension: from 1 to D.
+        projection: `"fastfood"` holds P in 2D numbers, and `"dense"` holds all of it.
+        seed: decides P.
 
     >>> wrapped = RandomSubspace(torch.nn.Linear(100, 10), 20)
     >>> wrapped(torch.ones(100)).sum().backward()
@@ -104,6 +105,7 @@ class RandomSubspace(nn.Module):
         }
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model, with whatever arguments it takes, at the weights w0 + P x."""
         if not torch.is_grad_enabled() and any(
             acts_on_mode(module) and not module.training for module in self.model.modules()
         ):

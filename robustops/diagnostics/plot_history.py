@@ -8,7 +8,7 @@ from typing import Any
 lazy from matplotlib.axes import Axes
 lazy from matplotlib.figure import Figure
 
-from robustops.diagnostics.display import plain, pyplot
+from robustops.diagnostics.helpers.display import plain, pyplot
 from robustops.training import History
 
 # Matplotlib's colours repeat after this many lines, and a legend then misleads.
@@ -18,7 +18,11 @@ _MAX_NAMED_GROUPS = 10
 def plot_history(history: History) -> Figure:
     """Draw what `Trainer.fit` recorded: the losses with SWAD's window, accuracy by group, and q.
 
-    A panel for which the run has no figures is left out.
+    Args:
+        history: what `Trainer.fit` returned.
+
+    Returns:
+        A figure with those of the three panels for which the run has numbers.
 
     >>> history = History()
     >>> history.train_loss.append(10, 0.5)
@@ -32,6 +36,7 @@ def plot_history(history: History) -> Figure:
         panels.append(_accuracies)
     if history.group_weights.steps:
         panels.append(_group_weights)
+    figure: Figure
     figure, grid = pyplot().subplots(
         len(panels),
         sharex=True,

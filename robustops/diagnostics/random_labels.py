@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.data import Data, as_data, as_dataset, targets_of, with_targets
-from robustops.diagnostics.display import axes, progress_bar, table, train_and_test
-from robustops.diagnostics.runs import Train, borrowed, fit_copy
-from robustops.diagnostics.scores import Score, choose_score, measure
-from robustops.diagnostics.seeds import make_generator
-from robustops.evaluation.scoring import RowLoss
+from robustops.diagnostics.helpers.data import Data, as_data, as_dataset, targets_of, with_targets
+from robustops.diagnostics.helpers.display import axes, progress_bar, table, train_and_test
+from robustops.diagnostics.helpers.runs import Train, borrowed, fit_copy
+from robustops.diagnostics.helpers.scores import Score, choose_score, measure
+from robustops.diagnostics.helpers.seeds import make_generator
+from robustops.evaluation.scoring import RowLoss, plain_loss
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +32,7 @@ class RandomLabels:
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw both scores against the share of labels redrawn."""
+        """Draw both scores against the share of labels redrawn, on `ax` or a new figure."""
         ax = axes(ax, "Random labels", "share of training labels redrawn", "score")
         train_and_test(ax, self.shares, self.train, self.test)
         return ax
@@ -53,12 +53,26 @@ def random_labels(
 ) -> RandomLabels:
     """Train a copy of `model` for each share of the training labels redrawn at random.
 
-    New labels are uniform over the classes in the training data, so some are right by chance.
-    Rows labelled `ignore_index` are left alone, and out of the default `score`, which is the
-    accuracy under `loss`. With `"sigmoid"` each label is drawn on its own. With `"squared"` the new
-    targets are those of other samples, and the default score is R squared.
-    A larger share extends a smaller one's rows. A model that fits all-random labels can memorise
-    its data: its size does not explain why it generalises.
+    New labels are uniform over the classes in the training data, so some are right by chance. With
+    `"sigmoid"` each label is drawn on its own, and with `"squared"` the new targets are those of
+    other samples. A model that fits all-random labels can memorise its data: its size does not
+    explain why it generalises.
+
+    Args:
+        model: holds the initial weights. Only copies of it are trained.
+        train: `train(model, data)` builds its own optimiser and trains the model that it is given.
+        train_data: a dataset of `(input, target[, group])`, or a tuple of such columns.
+        test_data: the same, or a loader.
+        shares: numbers from 0 to 1. A larger share extends a smaller one's rows.
+        ignore_index: rows with this label are left alone, and out of the default score.
+        loss: the task, as in `evaluate`. The default score is its accuracy, or R squared for
+            `"squared"`.
+        score: `score(model, data)` judges a trained copy, in place of that default.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        For each share, the scores on the redrawn labels and on the true test labels.
 
     >>> def train(model, data):
     ...     torch.nn.functional.cross_entropy(model(data[:][0]), data[:][1]).backward()
@@ -78,13 +92,13 @@ def random_labels(
     with borrowed(model, seed):
         targets = targets_of(dataset)
         generator = make_generator(seed, "labels")
-        if loss == "squared":
+        if plain_loss(loss) == "squared":
             labelled = torch.ones(len(targets), dtype=torch.bool, device=targets.device)
             labels, drawn = targets, targets[torch.randperm(len(targets), generator=generator)]
         else:
             labelled = targets.long() != ignore_index
             labels = targets[labelled]
-            classes = _classes(labels, loss == "sigmoid" or targets[0].numel() == 1)
+            classes = _classes(labels, plain_loss(loss) == "sigmoid" or targets[0].numel() == 1)
             drawn = classes[torch.randint(len(classes), labels.shape, generator=generator)]
         ranks = torch.randperm(len(labels), generator=generator).to(labels.device)
         for share in progress_bar("random labels", progress, result.shares):
@@ -98,7 +112,7 @@ def random_labels(
 
 
 def _classes(labels: Tensor, may_be_binary: bool) -> Tensor:
-    classes = labels.unique()
+    classes: Tensor = labels.unique()
     if labels.is_floating_point() and not (may_be_binary and set(classes.tolist()) <= {0, 1}):
         raise TypeError(
             f"random_labels needs class indices as targets, not {labels.dtype}; "

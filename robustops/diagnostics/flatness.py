@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.display import axes, plain, progress_bar, table
-from robustops.diagnostics.estimates import mean_and_error
-from robustops.diagnostics.runs import movable
-from robustops.diagnostics.seeds import make_generator
-from robustops.diagnostics.weights import LossFunction, flatten, length, loss_at
+from robustops.diagnostics.helpers.display import axes, plain, progress_bar, table
+from robustops.diagnostics.helpers.estimates import mean_and_error
+from robustops.diagnostics.helpers.runs import movable
+from robustops.diagnostics.helpers.seeds import make_generator
+from robustops.diagnostics.helpers.weights import ModelLoss, flatten, length, loss_at
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +44,7 @@ class Flatness:
 
 def flatness(
     model: nn.Module,
-    loss_fn: LossFunction,
+    loss_fn: ModelLoss,
     radii: Iterable[float],
     *,
     samples: int = 100,
@@ -54,9 +54,19 @@ def flatness(
     """For each radius r, estimate the mean of loss(w + r d) - loss(w) over unit vectors d.
 
     At the minimum of a quadratic with Hessian H and D parameters this is r^2 tr(H) / 2D.
-    `loss_fn(model)` returns a scalar, and runs in eval mode without gradients. The `samples`
-    directions come in opposite pairs, which cancels the gradient's term and most of the noise
+    The directions come in opposite pairs, which cancels the gradient's term and most of the noise
     with it. All radii, and all models of one size measured with one seed, share the directions.
+
+    Args:
+        model: holds the weights w.
+        loss_fn: `loss_fn(model)` returns a scalar. It runs in eval mode, without gradients.
+        radii: R distances from w.
+        samples: the number of directions.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        The `(R,)` mean rises and their standard errors.
 
     >>> model = torch.nn.Linear(4, 1, bias=False)
     >>> flatness(model, lambda m: m.weight.square().sum(), [1, 2]).mean.round(decimals=3).tolist()

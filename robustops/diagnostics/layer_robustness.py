@@ -1,17 +1,16 @@
 """Which layers a trained model can lose."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.data import Data, as_data
-from robustops.diagnostics.display import axes, paired_bars, progress_bar, table
-from robustops.diagnostics.runs import Train, borrowed, fit_copy
-from robustops.diagnostics.scores import Score, choose_score, measure
-from robustops.diagnostics.weights import assign, redrawn
+from robustops.diagnostics.helpers.data import Data, as_data
+from robustops.diagnostics.helpers.display import axes, paired_bars, progress_bar, table
+from robustops.diagnostics.helpers.runs import Train, borrowed, fit_copy
+from robustops.diagnostics.helpers.scores import Score, choose_score, measure
+from robustops.diagnostics.helpers.weights import Initialize, assign, redrawn
 from robustops.evaluation.scoring import RowLoss
 
 
@@ -34,7 +33,7 @@ class LayerRobustness:
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw both scores for each layer."""
+        """Draw both scores for each layer, on `ax` or a new figure."""
         ax = axes(ax, "Layer robustness", "test score", "layer", rows=self.reinitialized)
         ax.axvline(self.trained, color="grey", linestyle="--", label="trained")
         series = {"re-initialised": self.reinitialized, "re-randomised": self.rerandomized}
@@ -52,7 +51,7 @@ def layer_robustness(
     *,
     layers: Iterable[str] | None = None,
     draws: int = 5,
-    initialize: Callable[[Any], object] | None = None,
+    initialize: Initialize | None = None,
     loss: RowLoss | None = None,
     score: Score | None = None,
     seed: int = 0,
@@ -60,14 +59,27 @@ def layer_robustness(
 ) -> LayerRobustness:
     """Train a copy of `model`, then score it with one layer at a time reset or drawn afresh.
 
-    Re-initialising gives a layer the parameters that it has in `model`. Re-randomising takes
-    them from a copy after `initialize(copy)`, or by default shuffles the initial values, and
-    averages the score over `draws` of them. Buffers keep their trained values. `layers` names
-    submodules, such as whole blocks; by default it is every module with parameters of its own.
-    For a model trained already, let `train` load its checkpoint.
+    Re-initialising gives a layer the parameters that it has in `model`, and re-randomising those of
+    a fresh draw. Buffers keep their trained values. For a model trained already, let `train` load
+    its checkpoint.
 
-    `score(model, data)` is by default the accuracy under `loss`, which is `evaluate`'s, and R
-    squared for `loss="squared"`.
+    Args:
+        model: holds the initial weights. Only copies of it are trained.
+        train: `train(model, data)` builds its own optimiser and trains the model that it is given.
+        train_data, test_data: datasets of `(input, target[, group])`, tuples of columns or loaders.
+        layers: names of submodules, such as whole blocks; by default every module with parameters
+            of its own.
+        draws: how many fresh draws the score is averaged over.
+        initialize: `initialize(copy)` makes a fresh draw. By default the initial values are
+            shuffled.
+        loss: the task, as in `evaluate`. The default score is its accuracy, or R squared for
+            `"squared"`.
+        score: `score(model, data)` judges a trained copy, in place of that default.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        The trained copy's score, and both scores of each layer.
 
     >>> import torch
     >>> def load(model, data):
@@ -95,6 +107,7 @@ def layer_robustness(
     train_data, test_data = as_data(train_data), as_data(test_data)
     with borrowed(model, seed), progress_bar("layer robustness", progress, range(draws)) as bar:
         trained = fit_copy(model, train, train_data, seed)
+        trained_score = measure(score, trained, test_data, seed)
         # In eval mode a layer may hold an adapter merged into its weights, or a cache of them.
         trained.train()
         model.train()
@@ -110,6 +123,4 @@ def layer_robustness(
             fresh = redrawn(model, initialize, seed, f"layers {draw}")
             for name in rerandomized:
                 rerandomized[name] += score_with_layer_of(fresh, name) / draws
-        return LayerRobustness(
-            measure(score, trained, test_data, seed), reinitialized, rerandomized
-        )
+    return LayerRobustness(trained_score, reinitialized, rerandomized)

@@ -5,19 +5,18 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import nn
 lazy from matplotlib.axes import Axes
 
 from robustops.data.batches import Unpack
-from robustops.diagnostics.data import Data, as_dataset, batches, select
-from robustops.diagnostics.display import axes, progress_bar, table
-from robustops.diagnostics.runs import Train, borrowed, fit_copy
-from robustops.diagnostics.seeds import make_generator
-from robustops.evaluation import evaluate
-from robustops.evaluation.scoring import RowLoss
+from robustops.diagnostics.helpers.data import Data, as_dataset, select
+from robustops.diagnostics.helpers.display import axes, progress_bar, table
+from robustops.diagnostics.helpers.runs import Train, borrowed, fit_copy
+from robustops.diagnostics.helpers.scores import Evaluator
+from robustops.diagnostics.helpers.seeds import make_generator
+from robustops.evaluation.scoring import RowLoss, plain_loss
 
 _FIRST_BLOCK = 64
 
@@ -54,7 +53,7 @@ class DescriptionLength:
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw each block's cost per label."""
+        """Draw each block's cost per label, on `ax` or a new figure."""
         ax = axes(ax, "Description length", "samples sent", "bits per label")
         edges = [self.ends[0] / 2, *self.ends]  # A log axis has no 0.
         ax.stairs(self._rates(), edges, baseline=None, lw=2, label=f"coded: {self.bits:,.0f} bits")
@@ -79,11 +78,22 @@ def description_length(
 ) -> DescriptionLength:
     """Measure the prequential code length of the labels, given the inputs.
 
-    The samples are shuffled and cut at `boundaries` t1 < t2 < ..., by default 64, 128, 256 and so
-    on. The first block costs t1 log2 C bits. Each later one costs the sum of -log2 p(y | x) under
-    a copy of `model` trained on all the samples before it. The total bounds the labels'
-    Kolmogorov complexity, up to the length of the program. `loss`, `unpack` and `ignore_index`
-    are `evaluate`'s. The loss must be -log p; under `"sigmoid"` each label is coded on its own.
+    The samples are shuffled and cut into blocks. The first costs log2 C bits a label. Each later
+    one costs the sum of -log2 p(y | x) under a copy of `model` trained on all the samples before
+    it. The total bounds the labels' Kolmogorov complexity, up to the length of the program.
+
+    Args:
+        model: holds the initial weights. Only copies of it are trained.
+        train: `train(model, data)` builds its own optimiser and trains the model that it is given.
+        data: a dataset of `(input, target[, group])`, or a tuple of such columns.
+        boundaries: where the blocks end; by default 64, 128, 256 and so on.
+        loss: as in `evaluate`. It must be -log p; under `"sigmoid"` each label is coded on its own.
+        unpack, ignore_index: as in `evaluate`.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        The `bits` of the whole code and of each block.
 
     >>> def train(model, data):
     ...     torch.nn.init.zeros_(model.weight)
@@ -104,12 +114,12 @@ def description_length(
         raise ValueError(f"boundaries must rise, from above 0 to the {size} samples, not {cuts}")
     # Sorted data would leave each block with classes that the model has never seen.
     order = torch.randperm(size, generator=make_generator(seed, "order"))
-    measure = partial(
-        evaluate, loss=loss, unpack=unpack, ignore_index=ignore_index, synchronize=False
-    )
+    measure = Evaluator(loss, ignore_index, unpack)
     with borrowed(model, seed):
-        opening = measure(model, batches(select(dataset, order[: ends[0]])))
-        if loss in ("sigmoid", "vqa") and not opening.num_labels:
+        # This only counts labels, and an untrained model's logits may look like probabilities.
+        count = Evaluator("softmax" if loss is None else loss, ignore_index, unpack)
+        opening = count(model, select(dataset, order[: ends[0]]))
+        if plain_loss(loss) in ("sigmoid", "vqa") and not opening.num_labels:
             raise ValueError(
                 f'{loss!r} gives no code for these targets; "sigmoid" needs a 0 or 1 for each logit'
             )
@@ -120,7 +130,7 @@ def description_length(
         blocks = list(itertools.pairwise(ends))
         for sent, end in progress_bar("description length", progress, blocks):
             trained = fit_copy(model, train, select(dataset, order[:sent]), seed)
-            block = measure(trained, batches(select(dataset, order[sent:end])))
+            block = measure(trained, select(dataset, order[sent:end]))
             labels.append(block.count)
             bits.append(block.count * block.loss / math.log(2))
     return DescriptionLength(ends, labels, bits, num_classes)

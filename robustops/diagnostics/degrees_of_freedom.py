@@ -12,12 +12,12 @@ from torch import Tensor, nn
 lazy from matplotlib.axes import Axes
 
 from robustops.data.batches import predict
-from robustops.diagnostics.data import Data, as_dataset, batches, targets_of, with_targets
-from robustops.diagnostics.display import axes, progress_bar
-from robustops.diagnostics.estimates import mean_and_error
-from robustops.diagnostics.runs import Train, borrowed, fit_copy
-from robustops.diagnostics.seeds import make_generator, seeded
-from robustops.diagnostics.subspace import trainable_size
+from robustops.diagnostics.helpers.data import Data, as_dataset, batches, targets_of, with_targets
+from robustops.diagnostics.helpers.display import axes, progress_bar
+from robustops.diagnostics.helpers.estimates import mean_and_error
+from robustops.diagnostics.helpers.runs import Train, borrowed, fit_copy
+from robustops.diagnostics.helpers.seeds import make_generator, seeded
+from robustops.diagnostics.helpers.weights import trainable_size
 from robustops.losses.row_functions import is_elementwise
 from robustops.support.parallel import device_of
 
@@ -46,7 +46,7 @@ class DegreesOfFreedom:
         )
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw each estimate, and their mean with its standard error."""
+        """Draw each estimate, and their mean with its standard error, on `ax` or a new figure."""
         title = f"Degrees of freedom ({self.parameters:,} parameters)"
         ax = axes(ax, title, "perturbation", "estimate")
         ax.plot(range(1, len(self.estimates) + 1), self.estimates, "o")
@@ -71,12 +71,24 @@ def degrees_of_freedom(
 ) -> DegreesOfFreedom:
     """Estimate the sum over targets of d fit / d target: for a linear smoother, its trace.
 
-    Each of the `samples` retrains a copy of `model`, from one seed, on Y + eps R with R standard
-    normal, and gives <R, change in fit> / eps. The fit is the `activation` of the model's output
-    on the training inputs. Class indices mean `"softmax"`: `train` then gets `(N, C)` soft
-    targets, perturbed so that each row still sums to 1, and eps is `epsilon`. Integer 0 and 1 for
-    one logit or for several labels mean `"sigmoid"`. Floating targets mean `"identity"`, with
-    eps = `epsilon` times their standard deviation.
+    Each sample retrains a copy of `model`, from one seed, on Y + eps R with R standard normal, and
+    gives <R, change in fit> / eps.
+
+    Args:
+        model: holds the initial weights. Only copies of it are trained.
+        train: `train(model, data)` builds its own optimiser and trains the model that it is given.
+        data: a dataset of `(input, target[, group])`, or a tuple of such columns.
+        samples: the number of perturbations.
+        epsilon: eps; under `"identity"`, in standard deviations of the targets.
+        activation: turns the output on the training inputs into the fit. Class indices mean
+            `"softmax"`: `train` then gets `(N, C)` soft targets, whose rows still sum to 1. Integer
+            0 and 1 for one logit or several labels mean `"sigmoid"`, and floating targets
+            `"identity"`.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        The `(samples,)` estimates, their mean and its standard error.
 
     >>> def train(model, data):
     ...     model.weight.data = torch.linalg.lstsq(*data[:]).solution.T

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 lazy from matplotlib.axes import Axes
 
-from robustops.diagnostics.display import axes, plain, progress_bar, table
-from robustops.diagnostics.runs import back_up, movable
-from robustops.diagnostics.weights import LossFunction, assign, flatten, length, loss_at
+from robustops.diagnostics.helpers.display import axes, plain, progress_bar, table
+from robustops.diagnostics.helpers.runs import back_up, movable
+from robustops.diagnostics.helpers.weights import ModelLoss, assign, flatten, length, loss_at
 from robustops.support.modes import modes_of, preserved_modes, set_modes
 
 type Checkpoint = nn.Module | Mapping[str, Tensor]
@@ -52,7 +52,7 @@ class LossPlane:
         return self.loss[self.loss.isfinite()]
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the contours, and the checkpoints on them."""
+        """Draw the contours, and the checkpoints on them, on `ax` or a new figure."""
         ax = axes(ax, "Loss plane", "u", "v")
         from matplotlib.colors import BoundaryNorm
 
@@ -73,7 +73,7 @@ class LossPlane:
 
 def loss_plane(
     model: nn.Module,
-    loss_fn: LossFunction,
+    loss_fn: ModelLoss,
     checkpoints: Sequence[Checkpoint] | Mapping[str, Checkpoint],
     *,
     resolution: int = 21,
@@ -83,11 +83,22 @@ def loss_plane(
 ) -> LossPlane:
     """Evaluate `loss_fn(model)` on a grid over the plane through the first three checkpoints.
 
-    The axes are u = w2 - w1 and the part of w3 - w1 orthogonal to u, at unit length. Checkpoints
-    are state dicts or modules, in a list or by name; any after the third are projected onto the
-    plane. The grid has `resolution` points a side and overshoots the checkpoints by the share
-    `margin`. Buffers such as BatchNorm's are mixed from the three checkpoints with non-negative
-    weights, so that they are exact at the checkpoints and no variance turns negative.
+    The axes are u = w2 - w1 and the part of w3 - w1 orthogonal to u, at unit length. Buffers such
+    as BatchNorm's are mixed from the three checkpoints with non-negative weights, so that they are
+    exact at the checkpoints and no variance turns negative.
+
+    Args:
+        model: can load each checkpoint.
+        loss_fn: `loss_fn(model)` returns a scalar. It runs in eval mode, without gradients.
+        checkpoints: state dicts or modules, in a list or by name. Any after the third are projected
+            onto the plane.
+        resolution: the grid's points a side.
+        margin: the share by which the grid overshoots the checkpoints.
+        seed: decides every random draw.
+        progress: whether to show a bar.
+
+    Returns:
+        The `(resolution, resolution)` losses, and each checkpoint's place.
 
     >>> models = [torch.nn.Linear(4, 1) for _ in range(3)]
     >>> loss_plane(models[0], lambda m: m.weight.square().sum(), models, resolution=5).loss.shape

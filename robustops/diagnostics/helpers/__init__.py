@@ -1,0 +1,1 @@
+"""What the diagnostics share: data, runs, scores, seeds, weights and display."""
