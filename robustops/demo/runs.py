@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +70,6 @@ def new_domain(training: Digits, test: Digits) -> Table:
     for name in ("ERM", "SWAD"):
         model = _network(images, classes=10)
         averager = robustops.SWAD(model) if name == "SWAD" else None
-        options: dict[str, Any] = {"averager": averager, "val_every": 25, "learning_rate": 0.02}
         _train(
             name,
             model,
@@ -79,7 +77,8 @@ def new_domain(training: Digits, test: Digits) -> Table:
             data,
             validation,
             weight_decay=0.001,
-            **options,
+            learning_rate=0.02,
+            averager=averager,
         )
         table[name] = {
             column: robustops.evaluate(model, [tuple(rows)]).accuracy
@@ -100,12 +99,12 @@ def _train(
     model: nn.Module,
     criterion: nn.Module,
     data: Sequence[Tensor],
-    validation: Sequence[Any] | None = None,
+    validation: Sequence[tuple[Tensor, Tensor]] | None = None,
     *,
     weight_decay: float,
     learning_rate: float = 0.003,
     biased_models: Sequence[nn.Module] = (),
-    **options: Any,
+    averager: robustops.SWAD | None = None,
 ) -> None:
     print(f"Training with {name}", file=sys.stderr)
     rows = TensorDataset(*data)
@@ -114,5 +113,7 @@ def _train(
     for biased in biased_models:
         # A biased model should find its shortcut quickly, and nothing should hold it back.
         optimizer.add_param_group({"params": biased.parameters(), "lr": 0.05, "weight_decay": 0})
-    trainer = robustops.Trainer(model, optimizer, criterion, biased_models=biased_models, **options)
+    trainer = robustops.Trainer(
+        model, optimizer, criterion, biased_models=biased_models, averager=averager, val_every=25
+    )
     trainer.fit(loader, validation, steps=STEPS)

@@ -113,7 +113,8 @@ class Objective:
         """The plain loss of the criterion's task, with no weights, margins or smoothing."""
         criterion = self.criterion
         if isinstance(criterion, Criterion):
-            return criterion.loss
+            loss: RowLoss = criterion.loss
+            return loss
         if is_cross_entropy(criterion):
             return "softmax"
         if task_of(criterion) == "logits" or formula(criterion) in _MULTI_LABEL:

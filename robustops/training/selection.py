@@ -57,7 +57,8 @@ class Selection:
                 -result.worst_group_loss,
             )
             return next((figure for figure in figures if not math.isnan(figure)), -result.loss)
-        if math.isnan(figure := getattr(result, self._select_by)) and not math.isnan(result.loss):
+        figure: float = getattr(result, self._select_by)
+        if math.isnan(figure) and not math.isnan(result.loss):
             raise ValueError(
                 f"select_by={self._select_by!r} needs validation batches with class targets for "
                 "an accuracy, and with groups for the worst group"
