@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from robustops import kernels
+from tests.support.processes import share_imports
 from tests.support.threads import two_threads as two_threads
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
@@ -13,6 +14,7 @@ settings.register_profile(
     "thorough", settings.get_profile("quick"), max_examples=25_000, derandomize=False
 )
 settings.load_profile("quick")
+share_imports()
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -1,6 +1,7 @@
 """Runs a function in real processes on loopback: on NCCL, or on a gloo that is as strict."""
 
 import datetime
+import multiprocessing
 import os
 import sys
 from contextlib import nullcontext
@@ -14,6 +15,12 @@ needs_nccl = pytest.mark.skipif(
 )
 
 
+def share_imports():
+    """Ranks and loaders' workers fork from one server, which pays for these imports once."""
+    slow = ["pytest", "robustops", "torch._dynamo", "torch.distributed.fsdp"]
+    multiprocessing.set_forkserver_preload(slow)
+
+
 def run_on_ranks(worker, tmp_path, *args, world_size=2, backend="gloo"):
     """Call `worker(rank, *args)` on each rank and return what the ranks returned, on the CPU.
 
@@ -22,21 +29,24 @@ def run_on_ranks(worker, tmp_path, *args, world_size=2, backend="gloo"):
     """
     if backend == "nccl":
         world_size = min(world_size, torch.cuda.device_count())
-    arguments = worker, tmp_path, world_size, backend, args
-    torch.multiprocessing.spawn(_run, arguments, nprocs=world_size)
+    arguments = worker, tmp_path, world_size, backend, args, dict(os.environ)
+    # CUDA may not survive a fork.
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    torch.multiprocessing.start_processes(_run, arguments, world_size, start_method=method)
     return [
         torch.load(tmp_path / f"rank{rank}.pt", map_location="cpu", weights_only=False)
         for rank in range(world_size)
     ]
 
 
-def _run(rank, worker, folder, world_size, backend, args):
+def _run(rank, worker, folder, world_size, backend, args, environment):
     from tests.support.strict_group import (
         refusing_what_nccl_refuses,  # slow, and only a rank needs it
     )
 
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.clear()  # the server's is that of the first test to need it
+    os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
