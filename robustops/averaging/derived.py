@@ -88,5 +88,5 @@ def _align(weight: Tensor, u: Tensor, v: Tensor, dim: int, eps: float) -> None:
     write(v, torch.where(right.any(), right, v.to(right)))
 
 
-def _whole(tensor: Any) -> Tensor:
+def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +56,7 @@ def _is_intended(
 
 
 def _on_any_rank(is_true: bool, model: ModelTensors) -> bool:
-    tensors: list[Any] = [slot.tensor for slot in model.slots.values()]
+    tensors = [slot.tensor for slot in model.slots.values()]
     count = torch.tensor(int(is_true), device="cpu")
     for mesh in dict.fromkeys(tensor.device_mesh for tensor in tensors if is_sharded(tensor)):
         for group in mesh.get_all_groups():

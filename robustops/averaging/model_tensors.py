@@ -26,7 +26,7 @@ _RUNNING_STATISTIC = re.compile(r"(running|moving)_(mean|var|variance|std)$")
 class Slot(NamedTuple):
     """A place in a module that holds a tensor. The tensor in it may change."""
 
-    holder: Any
+    holder: dict[str, Tensor]
     key: str
     is_parameter: bool
     is_persistent: bool

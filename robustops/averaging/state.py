@@ -43,7 +43,7 @@ def save_means(
         tensor = model.slots[name].tensor if name in model.slots else None
         if mean.updates:
             return sharded_like(mean.tensors[name], tensor).to(_HOST, copy=True)
-        shard = local_shard(tensor)
+        shard = local_shard(model.slots[name].tensor)
         return sharded_like(laid_out_like(shard, shard, copy=True).zero_(), tensor).to(_HOST)
 
     owners = [name for name, stored in names.items() if stored == name]

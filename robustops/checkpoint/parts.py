@@ -153,7 +153,7 @@ def restore_parts(
                     )
         with _not_fitting(str(path)):
             check()
-    return decoded(snapshot({name: state[name] for name in state if name not in kinds}))
+    return {name: decoded(snapshot(state[name])) for name in state if name not in kinds}
 
 
 def replace_part(path: Path, name: str, part: Any, *, keep_as: str) -> None:
@@ -206,7 +206,7 @@ def _kind(part: Any) -> str:
 
 
 def _own_state(content: dict[str, Any], path: Path, stateful: dict[str, Any]) -> dict[str, Any]:
-    states = content["ranks"]
+    states: list[dict[str, Any]] = content["ranks"]
     if ranks.world_size() == len(states):
         return states[ranks.rank()]
     if ranks.world_size() > 1 and not all(map(_holds_weights, stateful.values())):

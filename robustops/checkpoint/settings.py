@@ -11,8 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
+from robustops.support import torch_private
 from robustops.support.roles import is_criterion
-from robustops.support.torch_private import SCHEDULER_SETTINGS
 
 type Settings = dict[str, Any]
 
@@ -22,7 +22,7 @@ SCHEDULER_SETTINGS = (
     *("gamma", "factor", "start_factor", "end_factor", "eta_min", "milestones"),
     *("patience", "mode", "threshold", "threshold_mode", "cooldown", "min_lrs", "eps"),
     *("max_lrs", "total_size", "step_ratio", "scale_mode", "end_step"),
-    *SCHEDULER_SETTINGS,
+    *torch_private.SCHEDULER_SETTINGS,
 )
 # These choose how a step is computed, and may differ between machines.
 _NO_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")

@@ -40,14 +40,14 @@ def gather_states(state: Any) -> tuple[list[Any], Shards]:
         if not is_sharded(leaf):
             tensors[-1] = leaf.detach().cpu()
             return tensors[-1]
-        sharded: Any = leaf.detach()
         # An averager's state and FSDP's offloading keep shards on the host, which NCCL refuses.
-        whole = sharded.to(sharded.device_mesh.device_type).contiguous().full_tensor()
+        moved: Any = leaf.detach().to(leaf.device_mesh.device_type)
+        whole = moved.contiguous().full_tensor()
         if not first:
             return _AsOnRankZero(len(tensors) - 1)
         tensors[-1] = whole.cpu()
-        dims = [getattr(placement, "dim", None) for placement in sharded.placements]
-        shards.append((tensors[-1], sharded.device_mesh.mesh.tolist(), dims))
+        dims = [getattr(placement, "dim", None) for placement in leaf.placements]
+        shards.append((tensors[-1], leaf.device_mesh.mesh.tolist(), dims))
         return tensors[-1]
 
     state = map_leaves(on_host, state)
@@ -104,9 +104,8 @@ def sharded_as(state: Any, live: Any) -> Any:
         if not isinstance(like := live.get(name), Tensor):
             state[name] = snapshot(saved)  # extra state, which the module may keep
         elif is_sharded(like) and isinstance(saved, Tensor) and saved.shape == like.shape:
-            sharded: Any = like
             # The module copies it to its device, where all the shards at once may not fit.
-            state[name] = _shard(saved, sharded.device_mesh, sharded.placements).cpu()
+            state[name] = _shard(saved, like.device_mesh, like.placements).cpu()
     return state
 
 

@@ -192,7 +192,7 @@ def _numbers(table: np.ndarray) -> np.ndarray:
     table = np.nan_to_num(table, nan=-1, posinf=-2, neginf=-3).clip(-(2.0**62), 2.0**62)
     keys = _mixed(np.arange(table.shape[1], dtype=np.uint64))
     if (table != table.round()).any():
-        return (table * _signed(keys)).sum(1)
+        return np.asarray((table * _signed(keys)).sum(1))
     if table.shape[1] == 1 and np.array_equal(np.sort(table[:, 0]), np.arange(len(table))):
         return np.zeros(len(table), np.uint64)  # every row's number: a mere order
     return _mixed((table.astype(np.int64).view(np.uint64) * (keys | 1)).sum(1))
@@ -218,7 +218,7 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
     numbers = numbers + np.uint64(0x9E3779B97F4A7C15)
     numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> 31)
+    return np.asarray(numbers ^ (numbers >> 31))
 
 
 def _signed(hashes: np.ndarray) -> np.ndarray:

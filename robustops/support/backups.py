@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ class Place(Protocol):
     """A module's table of parameters or buffers, and a key of it."""
 
     @property
-    def holder(self) -> Any: ...
+    def holder(self) -> dict[str, Tensor]: ...
     @property
     def key(self) -> str: ...
     @property

@@ -13,6 +13,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from robustops.averaging import SWAD, WeightAverage, update_batch_norm
 from robustops.ops.average import average_
 from tests.support.averaged_models import assert_identical, mean_of, small_model, weights
+from tests.support.problems import whole
 from tests.support.processes import run_on_ranks
 
 INPUT = torch.linspace(-1, 1, 12).view(4, 3)
@@ -61,6 +62,8 @@ def train_sharded(rank, folder):
             averagers[1].observe(loss + (0.4, -0.4)[rank] * loss)
             with averagers[0].applied():
                 seen["outputs"].append(model(INPUT))
+                state = model.state_dict()
+            seen["state"] = {name: whole(tensor) for name, tensor in state.items()}
             assert_identical(model(INPUT), before)
 
     for averager in averagers:
@@ -140,6 +143,7 @@ def test_applied_runs_a_sharded_model_with_the_average(ranks):
         for count, output in enumerate(seen["outputs"], 1):
             model.load_state_dict(mean_of(seen["iterates"][:count]))
             torch.testing.assert_close(output, model(INPUT))
+        torch.testing.assert_close(seen["state"], dict(model.state_dict()))
 
 
 @pytest.mark.parametrize(("kind", "kept"), [("WeightAverage", slice(5)), ("SWAD", slice(1, 4))])

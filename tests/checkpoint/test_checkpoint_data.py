@@ -172,7 +172,7 @@ def test_a_huge_array_is_sampled():
 
 def test_another_process_gets_the_same_fingerprint(pytestconfig):
     code = "fingerprint(DataLoader(HOLDERS['files'](X, Y))), fingerprint([(X, Y)])"
-    script = f"from tests.training.test_checkpoint_data import *; print(({code}))"
+    script = f"from {__name__} import *; print(({code}))"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath)
     loaders = DataLoader(HOLDERS["files"](X, Y)), [(X, Y)]
     assert printed.decode().strip() == str(tuple(map(fingerprint, loaders)))
