@@ -29,7 +29,7 @@ _MOVED: dict[str, tuple[Any, ...]] = {
     "robustops.training.results": (Evaluation,),
     "robustops.training.sampling": (BalancedSampler,),
 }
-# The diagnostics load only when they are asked for.
+# The diagnostics and the adapters load only when they are asked for.
 _RENAMED = {
     f"robustops.diagnostics.{old}": f"robustops.diagnostics.{new}"
     for old, new in {
@@ -47,7 +47,7 @@ _RENAMED = {
         "prequential": "description_length",
         "subspace": "random_subspace",
     }.items()
-}
+} | {"robustops.integrations.transformers_batches": "robustops.integrations.transformers.batches"}
 
 
 class _Importer(Loader):

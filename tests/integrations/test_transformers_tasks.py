@@ -87,6 +87,21 @@ def test_a_step_and_an_evaluation_are_those_of_the_task(tmp_path, loss, model, l
     assert model.config.problem_type is None
 
 
+@pytest.mark.parametrize("width", [2, 6], ids=["few labels", "as many labels as tokens"])
+def test_a_tokens_labels_are_in_its_group(tmp_path, width):
+    model = head(width, "BertForTokenClassification")
+    rows = padded_to_six(rows_with(lambda _: torch.randint(2, (6, width)).float().tolist(), 4))
+    rows = [{**row, "group": [0, 0, 0, 1, 1, 2]} for row in rows]
+    batch = pad(rows)
+    logits = model(input_ids=batch["input_ids"]).logits
+    losses = ROW_LOSSES["sigmoid"](logits, batch["labels"], reduction="none")
+    means = [losses[batch["group"] == group].mean().item() for group in range(3)]
+    trainer = make_trainer(tmp_path, model, rows, criterion=GroupDROLoss(3, loss="sigmoid"))
+    metrics = trainer.evaluate(rows)
+    assert [metrics[f"eval_group_{at}_loss"] for at in range(3)] == pytest.approx(means, rel=1e-5)
+    assert run(trainer)[1] == pytest.approx([sum(means) / 3], rel=1e-5)
+
+
 @pytest.mark.parametrize("label", [lambda at: at % 2, lambda at: 0, lambda at: at % 2 * 1.0])
 def test_one_logit_under_a_softmax_is_refused(tmp_path, label):
     with pytest.raises((TypeError, ValueError), match='loss="sigmoid"'):

@@ -93,6 +93,8 @@ def read_labels(
         target = alignment.apply(labels_of(batch), ignore_index)
     if (group := batch.get(column)) is not None:
         group = alignment.apply(group.squeeze(1) if group.shape[1:] == (1,) else group, 0)
+        if (target.ndim, group.ndim) == (3, 2):  # A token's labels share its group.
+            group = classes_first(group.unsqueeze(2).expand_as(target))
     return classes_first(target), group
 
 
