@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Small formulas that keep their accuracy, and their meaning on infinities."""
 
 import math

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Finds the last of several programs to finish, with a counter that nobody has to zero.
 
 A counter lies in the launch's own uninitialised memory, so streams, threads and CUDA graphs share

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The running average in Triton: one launch for all the tensors of one pair of types."""
 
 from collections.abc import Sequence

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The loss and the gradient of a tile of single elements.
 
 robustops/kernels/reference/elements.py defines the formulas.

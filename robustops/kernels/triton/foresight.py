@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The groups' coefficients before any loss is known, so that one pass can write the gradient.
 
 No program waits for another, so each one that needs the groups' counts reads all the ids itself.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """From the groups' totals to the result.
 
 robustops/kernels/reference/heads.py defines the formulas. `numbers` is the gradient's scale, and
@@ -11,7 +12,14 @@ import triton.language as tl
 from triton.language import tensor
 
 from robustops.kernels.triton.robust_heads import cvar, dro, require_trained
-from robustops.kernels.triton.sweeps import EVERY_STAGE, LAST_STAGE, HeadConfig, Span, add_up, read
+from robustops.kernels.triton.sweeps import (
+    EVERY_STAGE,
+    LAST_STAGE,
+    GroupRange,
+    HeadConfig,
+    add_up,
+    read,
+)
 
 # With `ROWS` no head runs.
 ROWS, TOTALS, GROUPS, TOTAL, SHARE, DRO, CVAR = map(tl.constexpr, range(7))
@@ -39,7 +47,7 @@ class ShareHead(NamedTuple):
 
 @triton.jit
 def _copy(
-    head: tl.tuple, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: tl.tuple, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     exists = groups < span.size
     tl.store(head[0] + groups, read(span.totals, 0, groups, span.size), mask=exists)
@@ -49,7 +57,7 @@ def _copy(
 
 @triton.jit
 def _summarise(
-    head: GroupsHead, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: GroupsHead, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     sums, counts = read(span.totals, 0, groups, span.size), read(span.totals, 1, groups, span.size)
     exists, divisor = groups < span.size, tl.maximum(counts, 1.0)
@@ -62,7 +70,7 @@ def _summarise(
 
 @triton.jit
 def _weighted_totals(
-    head: TotalHead, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: TotalHead, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     sums, counts = read(span.totals, 0, groups, span.size), read(span.totals, 1, groups, span.size)
     weights = read(head.group_weights, 0, groups, span.size)
@@ -72,7 +80,7 @@ def _weighted_totals(
 
 @triton.jit
 def _divide_weights(
-    head: TotalHead, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: TotalHead, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     weights = read(head.group_weights, 0, groups, span.size)
     tl.store(head.coefficient + groups, weights / known[0], mask=groups < span.size)
@@ -80,7 +88,7 @@ def _divide_weights(
 
 
 @triton.jit
-def _total(head: TotalHead, config: HeadConfig, span: Span) -> tensor:
+def _total(head: TotalHead, config: HeadConfig, span: GroupRange) -> tensor:
     if head.group_weights is None:
         loss, rows = tl.load(span.totals), tl.load(span.totals + span.size)
     else:
@@ -97,7 +105,7 @@ def _total(head: TotalHead, config: HeadConfig, span: Span) -> tensor:
 
 @triton.jit
 def _shared_totals(
-    head: ShareHead, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: ShareHead, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     sums, counts = read(span.totals, 0, groups, span.size), read(span.totals, 1, groups, span.size)
     if head.totals is not None:
@@ -111,7 +119,7 @@ def _shared_totals(
 
 
 @triton.jit
-def _share(head: ShareHead, config: HeadConfig, span: Span) -> None:
+def _share(head: ShareHead, config: HeadConfig, span: GroupRange) -> None:
     loss, rows = add_up(_shared_totals, 2, 0, 0, head, config, span, ())
     if config.stage == EVERY_STAGE or config.stage == LAST_STAGE:
         loss += rows * tl.load(head.constant_per_row)
@@ -119,7 +127,7 @@ def _share(head: ShareHead, config: HeadConfig, span: Span) -> None:
 
 
 @triton.jit
-def run_head(head: tl.tuple, config: HeadConfig, span: Span, numbers: tl.tuple) -> tensor:
+def run_head(head: tl.tuple, config: HeadConfig, span: GroupRange, numbers: tl.tuple) -> tensor:
     """Returns what a `Total` divided by, and otherwise 1."""
     divisor = tl.full((), 1, tl.float64)
     if config.kind == TOTALS:
@@ -158,5 +166,5 @@ def head_kernel(
         if tl.program_id(0) > 0:
             return
     first = tl.program_id(0) * groups_each
-    span = Span(totals, size, first, tl.minimum(first + groups_each, size), table)
+    span = GroupRange(totals, size, first, tl.minimum(first + groups_each, size), table)
     run_head(head, config, span, as_numbers(gradient_scale, rate, smoothing, tl.float64))

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The two kernels of a step.
 
 In the forward pass each program takes some tiles of rows, or a span of one wide row. From then on,
@@ -28,7 +29,7 @@ from robustops.kernels.triton.row_sums import (
     store_sums,
 )
 from robustops.kernels.triton.rows import conclude, measure, recall, save, write_gradient
-from robustops.kernels.triton.sweeps import HeadConfig, Span
+from robustops.kernels.triton.sweeps import GroupRange, HeadConfig
 from robustops.kernels.triton.tiles import first_row, gather, locate
 from robustops.kernels.triton.totals import add_parts, read_groups, sum_by_group
 
@@ -226,7 +227,7 @@ def forward_kernel(
         if add_parts(
             parts, counters, tag, team, teams, num_groups, schedule.block_groups, config.threads
         ):
-            every_group = Span(parts, num_groups, zero, num_groups, parts)
+            every_group = GroupRange(parts, num_groups, zero, num_groups, parts)
             divisor = run_head(head, head_config, every_group, head_numbers)
             if outputs.gradient is not None:
                 tl.store(outputs.assumed, tl.where(divisor == foreseen[0], 1.0, float("nan")))

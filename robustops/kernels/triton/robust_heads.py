@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The heads that hold state: Group DRO and group CVaR."""
 
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from robustops.kernels.triton.arithmetic import INFINITY
 from robustops.kernels.triton.sweeps import (
     EVERY_STAGE,
     LAST_STAGE,
+    GroupRange,
     HeadConfig,
-    Span,
     add_up,
     add_up_exponentials,
     read,
@@ -69,14 +70,14 @@ def _exact(number: constexpr) -> tensor:
 
 
 @triton.jit
-def _means_and_counts(span: Span, groups: tensor) -> tl.tuple:
+def _means_and_counts(span: GroupRange, groups: tensor) -> tl.tuple:
     counts = read(span.totals, 1, groups, span.size)
     return read(span.totals, 0, groups, span.size) / tl.maximum(counts, 1.0), counts
 
 
 @triton.jit
 def _plain_totals(
-    head: tl.tuple, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: tl.tuple, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     counts = read(span.totals, 1, groups, span.size)
     sizes = read(head.constants, _SIZES, groups, span.size)
@@ -86,7 +87,7 @@ def _plain_totals(
 
 
 @triton.jit
-def _survey(head: tl.tuple, config: HeadConfig, span: Span) -> tl.tuple:
+def _survey(head: tl.tuple, config: HeadConfig, span: GroupRange) -> tl.tuple:
     """The plain sum, whether the state may move, and the number of groups that are trained."""
     plain_loss, rows, trained = add_up(_plain_totals, 3, 0, 0, head, config, span, ())
     return plain_loss, (tl.abs(plain_loss) < INFINITY) & (rows > 0), trained
@@ -105,7 +106,7 @@ def _next_absence(head: DroHead, groups: tensor, size: tensor, counts: tensor) -
 
 @triton.jit
 def _present_groups(
-    head: DroHead, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: DroHead, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     """Their log weights, and the four things that those weigh."""
     means, counts = _means_and_counts(span, groups)
@@ -122,7 +123,7 @@ def _present_groups(
 
 
 @triton.jit
-def _next_levels(head: DroHead, config: HeadConfig, span: Span) -> tl.tuple:
+def _next_levels(head: DroHead, config: HeadConfig, span: GroupRange) -> tl.tuple:
     """The running level, its mass, the running scale, and the unit of the scores."""
     top, present, size, score, adjustment = add_up_exponentials(
         _present_groups, 4, 0, 3, head, config, span, ()
@@ -139,7 +140,7 @@ def _next_levels(head: DroHead, config: HeadConfig, span: Span) -> tl.tuple:
 
 @triton.jit
 def _scores(
-    head: DroHead, config: HeadConfig, span: Span, groups: tensor, update: _Update
+    head: DroHead, config: HeadConfig, span: GroupRange, groups: tensor, update: _Update
 ) -> tensor:
     means, counts = _means_and_counts(span, groups)
     scores = means + update.unit * read(head.constants, _ADJUSTMENT, groups, span.size)
@@ -151,14 +152,14 @@ def _scores(
 
 @triton.jit
 def _magnitudes(
-    head: DroHead, config: HeadConfig, span: Span, groups: tensor, update: _Update
+    head: DroHead, config: HeadConfig, span: GroupRange, groups: tensor, update: _Update
 ) -> tl.tuple:
     return (tl.abs(_scores(head, config, span, groups, update)),)
 
 
 @triton.jit
 def _unnormalised(
-    head: DroHead, config: HeadConfig, span: Span, groups: tensor, update: _Update
+    head: DroHead, config: HeadConfig, span: GroupRange, groups: tensor, update: _Update
 ) -> tl.tuple:
     moved = read(head.log_weights, 0, groups, span.size)
     moved += update.rate * _scores(head, config, span, groups, update)
@@ -184,7 +185,7 @@ def dro_weights(
 
 @triton.jit
 def _move_weights(
-    head: DroHead, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: DroHead, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     update, is_usable, top, log_mass, smoothing, floor, gradient_scale, unit = known
     means, counts = _means_and_counts(span, groups)
@@ -212,7 +213,7 @@ def _move_weights(
 
 
 @triton.jit
-def dro(head: DroHead, config: HeadConfig, span: Span, numbers: tl.tuple) -> None:
+def dro(head: DroHead, config: HeadConfig, span: GroupRange, numbers: tl.tuple) -> None:
     gradient_scale, rate, smoothing = numbers
     has_levels: constexpr = config.is_training and (
         config.absent_at_level or head.scale is not None
@@ -274,7 +275,7 @@ def cvar_weights(head: CvarHead, groups: tensor, size: tensor, alpha: tensor) ->
 
 @triton.jit
 def _move_losses(
-    head: CvarHead, config: HeadConfig, span: Span, groups: tensor, known: tl.tuple
+    head: CvarHead, config: HeadConfig, span: GroupRange, groups: tensor, known: tl.tuple
 ) -> tl.tuple:
     means, counts = _means_and_counts(span, groups)
     running, memory = read(head.running_loss, 0, groups, span.size), _exact(_MEMORY)
@@ -289,7 +290,7 @@ def _move_losses(
 
 @triton.jit
 def _weigh_worst(
-    head: CvarHead, config: HeadConfig, span: Span, groups: tensor, numbers: tl.tuple
+    head: CvarHead, config: HeadConfig, span: GroupRange, groups: tensor, numbers: tl.tuple
 ) -> tl.tuple:
     means, counts = _means_and_counts(span, groups)
     weights = cvar_weights(head, groups, span.size, numbers[1])
@@ -299,7 +300,7 @@ def _weigh_worst(
 
 
 @triton.jit
-def cvar(head: CvarHead, config: HeadConfig, span: Span, numbers: tl.tuple) -> None:
+def cvar(head: CvarHead, config: HeadConfig, span: GroupRange, numbers: tl.tuple) -> None:
     """Only ever in one program, since it compares every pair of groups."""
     plain_loss, is_usable, _ = _survey(head, config, span)
     if config.is_training and not config.lagged:

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """A block's logits and targets, after the margins and the de-biasing."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The running sums over a row's classes, from which its loss follows.
 
 Sums over different classes can be merged: those of a program's threads, and those of the programs

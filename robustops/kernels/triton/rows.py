@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The loss and the gradient of a tile of logits.
 
 robustops/kernels/reference/cross_entropy.py defines the formulas.
@@ -26,7 +27,7 @@ from robustops.kernels.triton.tiles import (
 )
 
 
-class Statistics(NamedTuple):
+class RowStatistics(NamedTuple):
     """What the gradient needs to know of each row. Plain index targets save the first three."""
 
     top: tensor
@@ -85,7 +86,7 @@ def conclude(
             mass = (1 - tile.smoothing) * mass + spread * smooth_mass
     if batch.sample_weight is not None:
         losses *= gather(batch.sample_weight, tile.rows, tile.counted, config.dtype)
-    statistics = Statistics(top, rest, own, mass, kept, bias[0], bias[1])
+    statistics = RowStatistics(top, rest, own, mass, kept, bias[0], bias[1])
     return tl.where(tile.counted, losses, 0.0), statistics
 
 
@@ -98,17 +99,17 @@ def measure(batch: Logits, config: LogitsConfig, tile: Tile) -> tl.tuple:
 
 
 @triton.jit
-def save(saved: tensor, config: LogitsConfig, tile: Tile, statistics: Statistics) -> None:
+def save(saved: tensor, config: LogitsConfig, tile: Tile, statistics: RowStatistics) -> None:
     first = saved + tile.rows * config.statistics
     for index in tl.static_range(config.statistics):
         tl.store(first + index, statistics[index], mask=tile.exists)
 
 
 @triton.jit
-def recall(saved: tensor, batch: Logits, config: LogitsConfig, tile: Tile) -> Statistics:
+def recall(saved: tensor, batch: Logits, config: LogitsConfig, tile: Tile) -> RowStatistics:
     one, counted = tl.full(tile.rows.shape, 1, config.dtype), tile.counted
     if config.is_binary:
-        statistics = Statistics(one, one, one, one, one, one, one)
+        statistics = RowStatistics(one, one, one, one, one, one, one)
     elif saved is None:
         statistics = measure(batch, config, tile)[1]
     else:
@@ -124,7 +125,7 @@ def recall(saved: tensor, batch: Logits, config: LogitsConfig, tile: Tile) -> St
         else:
             mass = gather(batch.weight, tile.labels, counted, config.dtype)
             kept, bias_top, bias_total = one, one, one
-        statistics = Statistics(top, rest, own, mass, kept, bias_top, bias_total)
+        statistics = RowStatistics(top, rest, own, mass, kept, bias_top, bias_total)
     return statistics
 
 
@@ -134,7 +135,7 @@ def _write_block(
     config: LogitsConfig,
     tile: Tile,
     block: Block,
-    statistics: Statistics,
+    statistics: RowStatistics,
     upstream: tensor,
     gradient: tensor,
 ) -> None:
@@ -169,7 +170,7 @@ def write_gradient(
     batch: Logits,
     config: LogitsConfig,
     tile: Tile,
-    statistics: Statistics,
+    statistics: RowStatistics,
     upstream: tensor,
     gradient: tensor,
     start: tensor,

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The totals of very many groups, from rows that are sorted by group."""
 
 import torch

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Reductions over all groups, of which a head is a short sequence.
 
 One program runs a head's sweeps one after another. Very many groups are shared among programs,
@@ -34,7 +35,7 @@ class HeadConfig(NamedTuple):
     stage: constexpr
 
 
-class Span(NamedTuple):
+class GroupRange(NamedTuple):
     """The groups from `first` to `end` are this program's."""
 
     totals: tensor
@@ -51,7 +52,7 @@ def read(matrix: tensor, line: constexpr, groups: tensor, size: tensor) -> tenso
 
 
 @triton.jit
-def _publish(config: HeadConfig, span: Span, line: constexpr, results: tl.tuple) -> None:
+def _publish(config: HeadConfig, span: GroupRange, line: constexpr, results: tl.tuple) -> None:
     if config.stage == EVERY_STAGE:
         tl.debug_barrier()
     else:
@@ -60,7 +61,7 @@ def _publish(config: HeadConfig, span: Span, line: constexpr, results: tl.tuple)
 
 
 @triton.jit
-def _published(config: HeadConfig, span: Span, line: constexpr, missing: constexpr) -> tensor:
+def _published(config: HeadConfig, span: GroupRange, line: constexpr, missing: constexpr) -> tensor:
     programs = tl.arange(0, config.block)
     exists = programs < tl.num_programs(0)
     return tl.load(span.table + line * config.block + programs, mask=exists, other=missing)
@@ -74,22 +75,22 @@ def add_up(
     line: constexpr,
     head: tl.tuple,
     config: HeadConfig,
-    span: Span,
+    span: GroupRange,
     known: tl.tuple,
 ) -> tl.tuple:
     """The sums of the `count` terms that `terms_of(head, config, span, groups, known)` gives.
 
     They take as many lines of the table, from `line` on. Before `stage` they mean nothing.
     """
-    results = ()
+    results: tl.tuple = ()
     if config.stage == EVERY_STAGE or config.stage == stage:
-        sums = ()
+        sums: tl.tuple = ()
         for _ in tl.static_range(count):
             sums += (tl.full((config.block,), 0, tl.float64),)
         start = span.first
         while start < span.end:
             terms = terms_of(head, config, span, start + tl.arange(0, config.block), known)
-            added = ()
+            added: tl.tuple = ()
             for index in tl.static_range(count):
                 added += (sums[index] + terms[index],)
             sums = added
@@ -119,14 +120,14 @@ def add_up_exponentials(
     line: constexpr,
     head: tl.tuple,
     config: HeadConfig,
-    span: Span,
+    span: GroupRange,
     known: tl.tuple,
 ) -> tl.tuple:
     """As `add_up`, where `terms_of` gives x and then the terms.
 
     Returns the largest x, and then the sums of exp(x - it) times each term.
     """
-    results = (tl.full((), -INFINITY, tl.float64),)
+    results: tl.tuple = (tl.full((), -INFINITY, tl.float64),)
     for _ in tl.static_range(count):
         results += (tl.full((), 0, tl.float64),)
     if config.stage == EVERY_STAGE or config.stage == stage:
@@ -135,7 +136,7 @@ def add_up_exponentials(
             terms = terms_of(head, config, span, start + tl.arange(0, config.block), known)
             top = tl.maximum(results[0], tl.max(terms[0], 0))
             shares, rescale = _below(terms[0], top), _below(results[0], top)
-            added = (top,)
+            added: tl.tuple = (top,)
             for index in tl.static_range(1, count + 1):
                 added += (results[index] * rescale + tl.sum(shares * terms[index], 0),)
             results = added

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Where a program finds its logits: a tile of rows, read one block of classes at a time.
 
 A 128-bit access must be aligned, and rows of an odd size are not. Such a row is read as a body,

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """Per-group sums in a fixed order, without floating-point atomics, so that every run is the same.
 
 A *part* is the totals of some rows: G sums, then G counts, in float64.
