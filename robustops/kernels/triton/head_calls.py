@@ -39,7 +39,7 @@ def prepare_head(head: Head, size: int, dtype: torch.dtype, device: torch.device
     if isinstance(head, Share):
         return _share(head, size, torch.empty((), dtype=dtype, device=device), device)
     coefficient = torch.empty(size, dtype=torch.float64, device=device)
-    if type(head) is Output:
+    if isinstance(head, Output):
         sums = torch.empty(size, dtype=dtype, device=device)
         result = sums, torch.empty_like(sums, dtype=torch.int64), torch.empty_like(sums)
         return _GROUPS, (*result, coefficient), NO_NUMBERS, result, coefficient

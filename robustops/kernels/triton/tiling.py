@@ -60,8 +60,8 @@ def tile_elements(batch: Elements) -> Tiling:
     block_rows = _most_rows(batch.num_groups)
     integers: list[Any] = [size, rows_per_id(batch.group, batch.input.shape), batch.ignore_index]
     for vector, repeat in zip(batch[4:7], batch[10:13], strict=True):
-        is_repeated = vector is not None and repeat * len(vector) < size
-        integers += repeat, len(vector) if is_repeated else None
+        length = size if vector is None else len(vector)
+        integers += repeat, length if repeat * length < size else None
     dtype = tl.float64 if batch.input.dtype is torch.float64 else tl.float32
     index_type = tl.int64 if size + block_rows >= 2**31 else tl.int32
     return Tiling(
