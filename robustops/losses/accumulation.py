@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from robustops.losses.row_functions import Function, task_of
 from robustops.ops import Operands, Rows, Share
 from robustops.ops.checks import check_ids, check_tensor
+from robustops.ops.cross_entropy import reduce_rows
 from robustops.ops.elements import expanded
 from robustops.ops.group_reduce import group_reduce
 from robustops.ops.rows import as_chain
+from robustops.ops.step import run_step
 from robustops.support.assertions import checked_ids, require
 from robustops.support.dtypes import total_type
 
 type Labels = Tensor | Sequence[Tensor]
+# A criterion's `loss` and `ignore_index`, by which the rows in a target are found.
+type Reading = tuple[Function | str, int]
 
 # Class weights are added in float32 tiles by the kernels and in float64 by accumulate().
 _WEIGHT_SUM_TOLERANCE = 1e-5
@@ -40,7 +45,11 @@ class SplitStep:
     """
 
     def __init__(
-        self, declared: Declared, is_training: bool, ranks: int, process_group: Any
+        self,
+        declared: Declared,
+        is_training: bool,
+        ranks: int,
+        process_group: "dist.ProcessGroup | None",
     ) -> None:
         self.declared, self.is_training = declared, is_training
         self.ranks, self.process_group = ranks, process_group
@@ -80,6 +89,31 @@ class SplitStep:
         check_seen(self.totals[0, 1], self.declared.counts, tolerance)
 
 
+def reduce_in_step(
+    batch: Operands,
+    reduction: str,
+    split: SplitStep | None,
+    overwrite: bool,
+    is_recorded: bool = True,
+) -> Tensor:
+    """Reduce a batch of one group, or give its share of a split step."""
+    if reduction == "none":
+        return reduce_rows(batch._replace(num_groups=0), reduction, overwrite)
+    if split is None:
+        return reduce_rows(batch, reduction, overwrite)
+    if reduction == "sum":
+        return reduce_rows(batch, reduction, overwrite) * split.ranks
+    refuse_learned_divisor(batch)
+    return run_step(batch, split.share_of(batch, is_recorded), overwrite)
+
+
+def refuse_learned_divisor(batch: Operands) -> None:
+    if not isinstance(batch, Rows) or batch.weight is None:
+        return
+    if batch.counts_weights and not batch.is_soft() and batch.weight.requires_grad:
+        raise ValueError("accumulate() cannot differentiate a mean's divisor: detach `weight`")
+
+
 def check_seen(seen: Tensor, declared: Tensor, tolerance: float = 0.0) -> None:
     require(
         (seen - declared).abs() <= tolerance * declared.abs(),
@@ -93,10 +127,9 @@ def count_rows(
     groups: Labels | None,
     masks: Labels | None,
     num_groups: int,
-    reading: tuple[Any, int],
+    reading: Reading,
     class_weight: Tensor | None,
 ) -> Declared:
-    """`reading` is the criterion's `loss` and `ignore_index`."""
     given = {
         name: as_chain(labels)
         for name, labels in (("targets", targets), ("groups", groups), ("masks", masks))
@@ -122,12 +155,13 @@ def count_rows(
     return Declared(torch.stack(counts).sum(0), sizes, is_shaped_by_masks)
 
 
-def _counted_rows(targets: Tensor, loss: Any, ignore_index: int) -> Tensor:
-    if not (targets.is_floating_point() or loss == "squared"):
+def _counted_rows(targets: Tensor, loss: Function | str, ignore_index: int) -> Tensor:
+    task = task_of(loss)
+    if not (targets.is_floating_point() or task == "values"):
         return check_ids(targets, "targets").long() != ignore_index
-    if loss == "sigmoid":
+    if task in ("logits", "probabilities"):
         return targets != ignore_index
-    is_scores = loss == "softmax" and targets.ndim > 1
+    is_scores = task == "classes" and targets.ndim > 1
     return torch.ones_like(targets[:, 0] if is_scores else targets, dtype=torch.bool)
 
 

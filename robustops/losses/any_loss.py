@@ -1,4 +1,4 @@
-"""Makes a step that is split over micro-batches and ranks equal the unsplit step."""
+"""Splits the step of a loss that gives only its own mean or sum, as torch's do."""
 
 import copy
 import itertools
@@ -9,25 +9,22 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustops.losses.accumulation import Declared, SplitStep, count_rows
 from robustops.losses.probing import splits_as_mean
-from robustops.losses.row_functions import is_elementwise, task_of
-from robustops.ops.cross_entropy import cross_entropy
+from robustops.losses.row_functions import (
+    class_weights_of,
+    formula,
+    ignore_index_of,
+    option,
+    task_of,
+)
+from robustops.ops.elements import like_input
 from robustops.support import ranks
-from robustops.support.dtypes import total_type
 
 type LossFunction = Callable[..., Tensor]
 
-_CROSS_ENTROPIES = (
-    nn.CrossEntropyLoss.forward,
-    nn.NLLLoss.forward,
-    F.cross_entropy,
-    F.nll_loss,
-    cross_entropy,
-)
 # How many split steps each user's function has taken.
 _STEP_COUNTERS: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 
@@ -66,17 +63,14 @@ def accumulate(
         return
 
     world_size = ranks.world_size()
-    if check_reduction(criterion) == "sum":
+    if reduction_of(criterion) == "sum":
         yield (
             lambda input, target, *args, **options: (
                 world_size * criterion(input, fitted(criterion, input, target), *args, **options)
             )
         )
         return
-    total = torch.stack([_divisor(criterion, target) for target in targets]).sum()
-    if world_size > 1:
-        dist.all_reduce(total)
-    scale = torch.where(total == 0, 0, world_size / total)
+    scale = SplitStep(_declared(criterion, targets), True, world_size, None).coefficient[0]
     # Its sum is finite, gradient and all, where a micro-batch's mean would be 0 / 0.
     summed = _with_reduction(criterion, "sum") if is_cross_entropy(criterion) else None
 
@@ -105,14 +99,7 @@ def fitted(criterion: Any, output: Any, target: Tensor) -> Tensor:
         return target
     if not target.is_floating_point():
         target = target.to(torch.promote_types(output.dtype, torch.float32))
-    if target.shape == output.shape:
-        return target
-    if not (is_elementwise(output, target) or output.numel() == target.numel() == 1):
-        raise ValueError(
-            f"the target must have one value for each of the output's, {tuple(output.shape)}, "
-            f"but has the shape {tuple(target.shape)}"
-        )
-    return target.reshape(output.shape)
+    return like_input(target, output)
 
 
 def is_users_function(criterion: Any) -> bool:
@@ -121,28 +108,15 @@ def is_users_function(criterion: Any) -> bool:
     return not (hasattr(criterion, "accumulate") or module.startswith(("torch.nn.", "robustops.")))
 
 
-def option(criterion: Any, name: str, default: Any = None) -> Any:
-    """A setting of a loss module, or of a loss function bound with `functools.partial`."""
-    if isinstance(criterion, partial):
-        return criterion.keywords.get(name, default)
-    return getattr(criterion, name, default)
-
-
-def formula(criterion: Any) -> Any:
-    """The function behind a criterion. A subclass with its own `forward` is another loss."""
-    if isinstance(criterion, nn.Module):
-        return type(criterion).forward
-    return criterion.func if isinstance(criterion, partial) else criterion
-
-
 def is_cross_entropy(criterion: Any) -> bool:
-    return formula(criterion) in _CROSS_ENTROPIES
+    """Whether it is torch's cross-entropy or NLL, or our function."""
+    return task_of(criterion) == "classes" and not hasattr(criterion, "accumulate")
 
 
-def check_reduction(criterion: Any) -> str:
+def reduction_of(criterion: Any) -> str:
     if (reduction := option(criterion, "reduction", "mean")) == "none":
         raise ValueError('the criterion must return one number, but its reduction is "none"')
-    return reduction
+    return str(reduction)
 
 
 def _is_due_for_a_trial(criterion: Any) -> bool:
@@ -168,20 +142,19 @@ def _check_splits(criterion: Any, output: Any, targets: Sequence[Tensor]) -> Non
         )
 
 
+def _declared(criterion: Any, targets: Sequence[Tensor]) -> Declared:
+    """What the criterion's mean would divide the sum over these micro-batches by."""
+    is_by_sample = option(criterion, "reduction") == "batchmean"
+    if is_by_sample:
+        targets = [target.new_empty(len(target)) for target in targets]
+    # Called by themselves, torch's elementwise losses ignore no value, as "squared" does.
+    loss = "squared" if is_by_sample or task_of(criterion) not in (None, "classes") else criterion
+    reading = loss, ignore_index_of(criterion, -100)
+    return count_rows(targets, None, None, 1, reading, class_weights_of(criterion))
+
+
 def _divisor(criterion: Any, target: Tensor) -> Tensor:
-    """What the criterion's mean divides this micro-batch's sum by."""
-    if target.is_floating_point() or task_of(criterion) not in (None, "classes"):
-        count = target.numel()
-        if option(criterion, "reduction") == "batchmean":
-            count = len(target)
-        elif is_cross_entropy(criterion):
-            count //= target.shape[1]
-        return target.new_full((), count, dtype=total_type(target.device))
-    target = target.long()
-    counted = target != option(criterion, "ignore_index", -100)
-    weight = option(criterion, "weight") if is_cross_entropy(criterion) else None
-    rows = counted if weight is None else weight[target * counted] * counted
-    return rows.sum(dtype=total_type(target.device))
+    return _declared(criterion, [target]).counts[0]
 
 
 def _with_reduction(criterion: Any, reduction: str) -> LossFunction:

@@ -4,12 +4,11 @@ from typing import Any, override
 
 from torch import Tensor
 
-from robustops.losses.accumulation import Labels, SplitStep
+from robustops.losses.accumulation import Labels, SplitStep, reduce_in_step
 from robustops.losses.criterion import Loss
 from robustops.losses.fused import FusedCriterion
-from robustops.ops import Operands, Rows
-from robustops.ops.cross_entropy import check_reduction, reduce_rows
-from robustops.ops.step import run_step
+from robustops.ops import Operands
+from robustops.ops.cross_entropy import check_reduction
 
 
 class ReducedLoss(FusedCriterion):
@@ -57,30 +56,6 @@ class ReducedLoss(FusedCriterion):
     def _end_split(self, split: SplitStep) -> None:
         if self.reduction == "mean":
             split.check_seen_here(is_weighted=self._counted_weight() is not None)
-
-
-def reduce_in_step(
-    batch: Operands,
-    reduction: str,
-    split: SplitStep | None,
-    overwrite: bool,
-    is_recorded: bool = True,
-) -> Tensor:
-    """Reduce a batch of one group, or give its share of a split step."""
-    if reduction == "none":
-        return reduce_rows(batch._replace(num_groups=0), reduction, overwrite)
-    if split is None:
-        return reduce_rows(batch, reduction, overwrite)
-    if reduction == "sum":
-        return reduce_rows(batch, reduction, overwrite) * split.ranks
-    refuse_learned_divisor(batch)
-    return run_step(batch, split.share_of(batch, is_recorded), overwrite)
-
-
-def refuse_learned_divisor(batch: Operands) -> None:
-    is_divisor = isinstance(batch, Rows) and batch.counts_weights and not batch.is_soft()
-    if is_divisor and getattr(batch, "weight").requires_grad:  # noqa: B009
-        raise ValueError("accumulate() cannot differentiate a mean's divisor: detach `weight`")
 
 
 class CrossEntropyLoss(ReducedLoss):

@@ -2,22 +2,25 @@
 
 from typing import Any, override
 
-import torch
 from torch import Tensor
 
-from robustops.losses import row_functions
 from robustops.losses.accumulation import SplitStep
 from robustops.losses.criterion import Criterion, Loss
+from robustops.losses.row_functions import ONE_OUTPUT_REMEDY
 from robustops.ops import Elements, Operands, Rows
-from robustops.ops.checks import check_floats, check_numbers, check_tensor
+from robustops.ops.checks import check_numbers, check_tensor
 from robustops.ops.debias import BiasLogits, is_sigmoid
-from robustops.ops.elements import along, as_cycle, by_row, expanded, like_input, shapes_match
+from robustops.ops.elements import along, as_cycle, like_input, weighted
 from robustops.ops.rows import as_chain, check_class_vector, refuse_one_class, split_curriculum
-from robustops.support.dtypes import compute_type
-from robustops.support.numbers import as_float_tensor
 from robustops.support.torch_private import is_registered
 
-_ONE_OUTPUT_REMEDY = 'pass loss="sigmoid" for one logit, or loss="squared" for a regression'
+# The options that are not a softmax's alone.
+_LOSSES_WITH = {
+    "pos_weight": ("sigmoid",),
+    "logit_offset": ("softmax", "sigmoid"),
+    "ignore_index": ("softmax", "sigmoid", "a function"),
+    "mask": ("sigmoid", "squared", "a function"),
+}
 
 
 class FusedCriterion(Criterion):
@@ -36,6 +39,10 @@ class FusedCriterion(Criterion):
         process_group: Any,
         synchronize: bool,
     ) -> None:
+        if isinstance(loss, type):
+            raise TypeError(f"loss is the class {loss.__name__}; pass {loss.__name__}()")
+        if self._has_row_losses():
+            loss = self.row_losses
         if not callable(loss) and loss not in ("softmax", "sigmoid", "squared"):
             raise ValueError(
                 f'loss must be "softmax", "sigmoid", "squared" or a function, got {loss!r}'
@@ -48,9 +55,6 @@ class FusedCriterion(Criterion):
             synchronize=synchronize,
         )
         self.loss = loss
-        self._function = None
-        if callable(loss):
-            self._function = row_functions.unreduced(loss), row_functions.task_of(loss)
         if loss != "softmax":
             self.weight = self._keep_factors(weight)
         self.pos_weight = self._keep_factors(pos_weight)
@@ -87,7 +91,8 @@ class FusedCriterion(Criterion):
             input: The model's output: logits (N, C, ...) under a softmax, and else any shape.
             target: Class ids or probabilities under a softmax, and else one value for each of the
                 input's. (N,) fits an input of (N, 1).
-            group: For a criterion that uses groups: an id for each row, position or sample.
+            group: For a criterion that uses groups: an id for each row, position or sample. For
+                the elements of (B, T, K), that is (B, T, K), (B, T, 1) or (B,).
             reduction: For a criterion that has one.
             weight, ignore_index, label_smoothing, sample_weight, logit_offset, target_margin,
                 overwrite_logits: As in `cross_entropy`. The criterion's own offset and margin are
@@ -96,6 +101,9 @@ class FusedCriterion(Criterion):
             mask: Under any loss but a softmax, rows where this is false are ignored.
             bias_logits, prior, curriculum, activation: Under a softmax, these de-bias the target
                 as in `pseudo_labels`.
+
+        Returns:
+            A scalar, or with `reduction="none"` each row's loss.
         """
         self._follow(input)
         if (group is None) is self.uses_groups:
@@ -106,12 +114,13 @@ class FusedCriterion(Criterion):
             split = self._current_split(ignore_index=ignore_index, weight=counted)
         weight = self.weight if weight is None else weight
         batch: Operands
-        if self.loss == "softmax":
+        loss = self.loss
+        if loss == "softmax":
             if pos_weight is not None or mask is not None:
                 self._refuse_unused(pos_weight=pos_weight, mask=mask)
             is_binary = activation != "softmax" and is_sigmoid(activation)
             if not (is_binary or self._allows_one_class):
-                refuse_one_class(input, target, _ONE_OUTPUT_REMEDY)
+                refuse_one_class(input, target, ONE_OUTPUT_REMEDY)
             offset, margin, scale = self._margins(input)
             chain = as_chain(bias_logits)
             on_device, on_host = split_curriculum(curriculum)
@@ -149,17 +158,19 @@ class FusedCriterion(Criterion):
         if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
             check_tensor(input, "input")
             check_tensor(target, "target")
-        labels = input, group, mask, target
-        if self._function is not None:
-            batch = self._by_function(*labels, ignore_index, split)
-        elif self.loss == "sigmoid":
-            batch = self._by_sigmoid(*labels, ignore_index, pos_weight, logit_offset)
-        else:
+        if loss == "sigmoid":
+            batch = self._by_sigmoid(
+                input, group, mask, target, ignore_index, pos_weight, logit_offset
+            )
+        elif loss == "squared":
             batch = Elements(
                 input, group, mask, like_input(target, input), None, None, None, self.num_groups
             )
+        else:
+            batch = self._function_batch(loss, input, target, group, mask, ignore_index, split)
+            batch = self._rescaled(batch, target, reduction, split)
         if weight is not None or sample_weight is not None:
-            batch = _weighted(batch, weight, sample_weight)
+            batch = weighted(batch, weight, sample_weight)
         return self._reduce(batch, reduction, split, False)
 
     def _reduce(
@@ -179,11 +190,11 @@ class FusedCriterion(Criterion):
     def _counted_weight(self) -> Tensor | None:
         return self.weight if self._counts_weights() else None
 
-    @override
-    def _reading(self) -> tuple[Loss, int]:
-        if callable(self.loss) and self.ignore_index == -100:
-            return self.loss, row_functions.ignore_index_of(self.loss, -100)
-        return self.loss, self.ignore_index
+    def _rescaled(
+        self, batch: Elements, target: Tensor, reduction: str | None, split: SplitStep | None
+    ) -> Elements:
+        """A function's losses, for a mean that divides by something other than their number."""
+        return batch
 
     def _by_sigmoid(
         self,
@@ -202,48 +213,17 @@ class FusedCriterion(Criterion):
             pos_weight = check_numbers(pos_weight, "pos_weight", input)
             weights, weight_repeat = as_cycle(pos_weight, shape, "pos_weight")
         offsets, offset_repeat = self._margins(input)[0], 1
+        if offsets is not None:
+            offsets = along(offsets, 1, shape)
         if offset is not None:
             offset = check_numbers(offset, "logit_offset", input)
+            offset = along(offset, 1, shape) if offset.ndim == 1 else offset
             offsets = offset if offsets is None else offsets + offset
         if offsets is not None:
-            offsets, offset_repeat = as_cycle(along(offsets, 1, shape), shape, "logit_offset")
+            offsets, offset_repeat = as_cycle(offsets, shape, "logit_offset")
         settings = self.num_groups, True, ignored, 1, weight_repeat, offset_repeat
         target = like_input(target, input)
         return Elements(input, group, mask, target, None, weights, offsets, *settings)
-
-    def _by_function(
-        self,
-        input: Tensor,
-        group: Tensor | None,
-        mask: Tensor | None,
-        target: Tensor,
-        ignore_index: int | None,
-        split: SplitStep | None,
-    ) -> Elements:
-        assert self._function is not None
-        (function, task), fitted = self._function, target
-        if task is not None and shapes_match(input.shape, target.shape):
-            if task == "classes":
-                refuse_one_class(input, target, _ONE_OUTPUT_REMEDY)
-            else:  # Torch's losses want one shape and type.
-                input = input.to(compute_type(input.dtype))
-                fitted = like_input(target, input).to(input.dtype)
-        losses = check_floats(row_functions.apply(function, input, fitted), "the loss's result")
-        is_by_target = split is not None and not split.declared.is_shaped_by_masks
-        if is_by_target and not shapes_match(losses.shape, target.shape):
-            losses = _spread_over(losses, target.shape)
-        if not target.is_floating_point() and shapes_match(losses.shape, target.shape):
-            ignored = self._reading()[1] if ignore_index is None else ignore_index
-            counted = like_input(target, losses).long() != ignored
-            mask = counted if mask is None else counted & expanded(mask != 0, losses.shape)
-        return Elements(losses, group, mask, num_groups=self.num_groups)
-
-    def _keep_factors(self, factors: Any) -> Tensor | None:
-        """As `_keep_vector`, for what may have any shape that broadcasts."""
-        if isinstance(factors, Tensor):
-            self._note_placement(factors)
-            return factors
-        return None if factors is None else as_float_tensor(factors)
 
     def _refuse_group(self, group: Tensor | None) -> None:
         if group is None:
@@ -262,35 +242,5 @@ class FusedCriterion(Criterion):
         super().__setstate__({**earlier, **state})
 
 
-# The options that are not a softmax's alone.
-_LOSSES_WITH = {
-    "pos_weight": ("sigmoid",),
-    "logit_offset": ("softmax", "sigmoid"),
-    "ignore_index": ("softmax", "sigmoid", "a function"),
-    "mask": ("sigmoid", "squared", "a function"),
-}
-
-
 def _added(own: Tensor | None, given: Any, name: str) -> Any:
     return given if own is None else own + check_class_vector(given, name, len(own), own)
-
-
-def _weighted(batch: Elements, weight: Any, sample_weight: Any) -> Elements:
-    """`weight` broadcasts as in torch's binary losses, and `sample_weight` as groups do."""
-    shape, factors = batch.input.shape, None
-    if weight is not None:
-        factors = check_numbers(weight, "weight", batch.input)
-    if sample_weight is not None:
-        given = by_row(check_numbers(sample_weight, "sample_weight", batch.input), shape)
-        given = along(given, 0, shape) if given.ndim == 1 else given
-        factors = given if factors is None else factors * given
-    assert factors is not None
-    vector, repeat = as_cycle(factors, shape, "sample_weight" if weight is None else "weight")
-    return batch._replace(sample_weight=vector, sample_weight_repeat=repeat)
-
-
-def _spread_over(losses: Tensor, shape: torch.Size) -> Tensor:
-    """Losses with the same group means, one for each of the elements that `accumulate` counted."""
-    if losses.ndim > 1 and by_row(losses, shape).shape != shape:
-        losses = losses.flatten(1).mean(1)
-    return expanded(losses, shape)

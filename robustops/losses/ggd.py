@@ -11,12 +11,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from robustops.losses import optimizer_steps
-from robustops.losses.accumulation import Labels, SplitStep
-from robustops.losses.criterion import Criterion, Loss
-from robustops.losses.cross_entropy import reduce_in_step
+from robustops.losses.accumulation import Labels, Reading, SplitStep, reduce_in_step
+from robustops.losses.criterion import Criterion
 from robustops.ops import Rows
 from robustops.ops.cross_entropy import check_reduction
-from robustops.ops.debias import ONE_LOGIT_REMEDY, BiasLogits, as_scores, is_sigmoid, pseudo_labels
+from robustops.ops.debias import (
+    ONE_LOGIT_REMEDY,
+    BiasLogits,
+    as_scores,
+    check_scores,
+    is_sigmoid,
+    pseudo_labels,
+)
+from robustops.ops.elements import like_input, shapes_match
 from robustops.ops.heads import refuse_recomputation
 from robustops.ops.rows import as_chain, refuse_one_class, split_curriculum
 from robustops.support.assertions import can_read
@@ -139,7 +146,16 @@ class GGDLoss(Criterion):
         target_margin: Any = None,
         overwrite_logits: bool = False,
     ) -> Tensor:
-        """`group` is for a `base` that uses groups. The options are those of `cross_entropy`."""
+        """The sum of all the models' losses: a scalar, or with `reduction="none"` one per row.
+
+        Args:
+            input: The base model's logits, (N, C, ...).
+            target, bias_logits, prior: As in `pseudo_labels`. A `base` whose loss is "sigmoid"
+                lets single labels be `ignore_index`.
+            group: For a `base` that uses groups.
+            reduction, weight, ignore_index, label_smoothing, sample_weight, logit_offset,
+                target_margin, overwrite_logits: As in `cross_entropy`.
+        """
         is_training = self._is_training()
         has_clock = is_training and self.total_steps is not None
         # First, because checkpointing stops recomputing once it has what the backward pass needs.
@@ -151,13 +167,18 @@ class GGDLoss(Criterion):
             refuse_one_class(input, None, ONE_LOGIT_REMEDY)
         self._follow(input)
         split = self._split and self._current_split(ignore_index=ignore_index, reduction=reduction)
-        target, chain = as_scores(target, input, self.is_binary), as_chain(bias_logits)
+        chain, curriculum = as_chain(bias_logits), self._curriculum()
         fixed = tuple([_fixed(logits) for logits in chain])
-        curriculum, ignored = self._curriculum(), self.ignore_index
+        ignored, missing = self.ignore_index if ignore_index is None else ignore_index, None
+        if self.is_binary and self.base is not None and self.base.loss == "sigmoid":
+            target, missing = _without_missing(target, input, ignored)
+        target = as_scores(target, input, self.is_binary)
+        if self.is_binary:
+            check_scores(target)
         own_weight = self.weight if weight is None else weight
         settings = (
             1,
-            ignored if ignore_index is None else ignore_index,
+            ignored if missing is None else -100,
             self.label_smoothing if label_smoothing is None else label_smoothing,
             1.0,
             self.is_binary,
@@ -169,7 +190,7 @@ class GGDLoss(Criterion):
             rows = Rows(input, target, None, *vectors, prior, on_device, fixed, *settings, on_host)
             loss = reduce_in_step(rows, reduction or self.reduction, split, overwrite_logits)
         else:
-            options = {
+            options: dict[str, object] = {
                 "reduction": reduction,
                 "weight": weight,
                 "ignore_index": ignore_index,
@@ -179,8 +200,18 @@ class GGDLoss(Criterion):
                 "target_margin": target_margin,
                 "overwrite_logits": overwrite_logits or None,
             }
-            debias = {"bias_logits": fixed, "prior": prior, "curriculum": curriculum}
-            loss = self._base_loss(self.base, input, target, group, debias, options)
+            labels = target
+            if self.base.loss == "sigmoid":  # It keeps its own rows, which are single labels.
+                labels = pseudo_labels(
+                    target, fixed, prior=prior, activation="sigmoid", curriculum=curriculum
+                )
+                labels = labels if missing is None else labels.masked_fill(missing, ignored)
+            else:
+                options.update(
+                    bias_logits=fixed, prior=prior, curriculum=curriculum, activation=self.loss
+                )
+            given = {name: value for name, value in options.items() if value is not None}
+            loss = self.base(input, labels, *[group][: self.uses_groups], **given)
 
         terms_split = split
         if split is None and self.uses_groups and self._ranks(is_training) > 1:
@@ -190,6 +221,8 @@ class GGDLoss(Criterion):
         shared = target, None, own_weight, sample_weight, None, None, prior, None
         for position, logits in enumerate(chain):
             if logits.requires_grad and torch.is_grad_enabled():
+                if missing is not None:  # A sure no against a target of 0 adds nothing.
+                    logits = logits.masked_fill(missing, -math.inf)
                 term = Rows(logits, *shared, fixed[:position], *settings)
                 # The other terms read the biased logits, so those are never overwritten.
                 loss = loss + reduce_in_step(
@@ -202,22 +235,6 @@ class GGDLoss(Criterion):
             else:
                 split.loss.add_(loss.detach().sum())
         return loss
-
-    def _base_loss(
-        self,
-        base: Criterion,
-        input: Tensor,
-        target: Tensor,
-        group: Tensor | None,
-        debias: dict[str, Any],
-        options: dict[str, Any],
-    ) -> Tensor:
-        options = {name: value for name, value in options.items() if value is not None}
-        if base.loss == "sigmoid":  # It keeps its own rows, which are single labels.
-            target = pseudo_labels(target, activation="sigmoid", **debias)
-        else:
-            options.update(debias, activation=self.loss)
-        return base(input, target, *[group][: self.uses_groups], **options)
 
     @contextmanager
     def accumulate(
@@ -242,7 +259,7 @@ class GGDLoss(Criterion):
         return f"total_steps={self.total_steps}, start={self.start}"
 
     @override
-    def _reading(self) -> tuple[Loss, int]:
+    def _reading(self) -> Reading:
         # Under a sigmoid too, a row is all of a position's labels.
         return "softmax", self.ignore_index
 
@@ -277,7 +294,17 @@ class GGDLoss(Criterion):
             loss = loss.sum()
             dist.all_reduce(loss, group=self.process_group)
         loss = loss.sum() if loss.ndim else loss
-        self.step.add_(math.isfinite(loss) if can_read(loss) else loss.abs() < math.inf)
+        is_finite = math.isfinite(loss) if can_read(loss) else loss.abs() < math.inf
+        optimizer_steps.advance(self.step, self._window, is_finite)
+
+
+def _without_missing(target: Tensor, input: Tensor, ignored: int) -> tuple[Tensor, Tensor | None]:
+    """Yes-or-no labels with 0 for those that are missing, and which those are."""
+    if not (isinstance(target, Tensor) and shapes_match(target.shape, input.shape)):
+        return target, None
+    target = like_input(target, input)
+    missing = (target if target.is_floating_point() else target.long()) == ignored
+    return target.masked_fill(missing, 0), missing
 
 
 def _fixed(logits: Any) -> Any:
@@ -309,6 +336,9 @@ def self_ensemble_twin[Model: nn.Module](model: Model) -> Model:
 
     Layers reset themselves where they can. Any other trainable parameter is drawn from a normal
     distribution with its own mean and spread. Frozen parameters keep their values.
+
+    Args:
+        model: The base model, which is left as it is.
 
     Example:
         >>> model = torch.nn.Linear(4, 2)

@@ -2,27 +2,20 @@
 
 import math
 from functools import partial
-from typing import Any, override
+from typing import Any, Literal, override
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustops.kernels.reference.heads import (
-    check_trained,
-    compensated,
-    cvar_weights,
-    loss_unit,
-    next_absence,
-)
 from robustops.losses.accumulation import Labels, SplitStep, check_seen
-from robustops.losses.criterion import Loss
+from robustops.losses.criterion import Criterion, Loss
 from robustops.losses.fused import FusedCriterion
 from robustops.losses.row_functions import task_of
 from robustops.ops import Cvar, Dro, Operands
 from robustops.ops.checks import check_num_groups
 from robustops.ops.group_reduce import given_losses
-from robustops.ops.heads import apply_head
+from robustops.ops.heads import apply_head, lagged_weights
 from robustops.ops.step import run_step
 from robustops.support.assertions import require
 from robustops.support.counts import as_counts, as_vector
@@ -58,13 +51,31 @@ class GroupCriterion(FusedCriterion):
         self._per_group = torch.cat([counts.unsqueeze(0), terms])
 
     @property
+    @override
+    def corrects_imbalance(self) -> Literal["classes", "groups"] | None:
+        if self.logit_offset is not None:
+            return "classes"
+        return self.loss.corrects_imbalance if isinstance(self.loss, Criterion) else None
+
+    @property
     def group_weights(self) -> Tensor:
         """The groups' current weights q, of shape (G,). They sum to 1."""
-        weights = self._weights()
+        weights, _ = lagged_weights(self._head(False, True, 1.0), self._per_group[0])
         return weights.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
 
     def reduce(self, losses: Tensor, group: Tensor, mask: Tensor | None = None) -> Tensor:
-        """One step on any per-row loss. Rows where `mask` is false are ignored."""
+        """One step on losses that you computed. Returns the weighted loss, a scalar.
+
+        Args:
+            losses: One for each row, (N, ...).
+            group: An id for each row, position or sample.
+            mask: Rows where this is false are ignored. It is shaped as `group` may be.
+
+        Example:
+            >>> losses, group = torch.tensor([1.0, 9.0]), torch.tensor([0, 0])
+            >>> GroupDROLoss(1).reduce(losses, group, mask=losses < 5)
+            tensor(1.)
+        """
         self._follow(losses)
         batch = given_losses(losses, group, mask, self.num_groups)
         return self._reduce(batch, None, self._current_split(), False)
@@ -98,9 +109,7 @@ class GroupCriterion(FusedCriterion):
         self, targets: Labels | None, groups: Labels | None, masks: Labels | None
     ) -> SplitStep:
         split = super()._begin_split(targets, groups, masks)
-        if split.is_training:
-            check_trained(split.counts, self._per_group[0])
-        self._weigh(split)
+        split.weigh(*lagged_weights(self._head(split.is_training, True, 1.0), split.counts))
         return split
 
     @override
@@ -111,13 +120,6 @@ class GroupCriterion(FusedCriterion):
 
     def _head(self, is_training: bool, lagged: bool, gradient_scale: float) -> Dro | Cvar:
         raise NotImplementedError
-
-    def _weights(self) -> Tensor:
-        raise NotImplementedError
-
-    def _weigh(self, split: SplitStep) -> None:
-        """Give a split step the weights that the lagged head would use."""
-        split.weigh(self._weights())
 
 
 class GroupDROLoss(GroupCriterion):
@@ -213,6 +215,7 @@ class GroupDROLoss(GroupCriterion):
         self.absence = self.log_weights.new_zeros(self.num_groups)
         # The running mean loss is scale / level[1].
         self.scale = self.log_weights.new_zeros(1)
+        self._let_file_lack("absence")
 
     @property
     def _state(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -240,19 +243,6 @@ class GroupDROLoss(GroupCriterion):
         )
 
     @override
-    def _weights(self) -> Tensor:
-        return self.log_weights.exp()
-
-    @override
-    def _weigh(self, split: SplitStep) -> None:
-        weights = self._weights()
-        if split.is_training and self.absent == "compensated":
-            is_present = split.counts > 0
-            weights = compensated(weights, next_absence(self.absence, is_present), is_present)
-        unit = loss_unit(self.scale if self.relative else None, self.level)
-        split.weigh(weights, unit * (weights * self._per_group[1]).sum())
-
-    @override
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Version 0.2.0 had none of these.
         zeros = state["level"].new_zeros
@@ -271,7 +261,13 @@ class GroupCVaRLoss(GroupCriterion):
 
     Groups are ranked by a running mean of their loss plus adjustment_g / sqrt(n_g), and each in
     turn gets the weight f_g / alpha, f being its frequency, until the weights reach 1. A small
-    `alpha` gives the worst group's loss. Calls and the other arguments are as in `GroupDROLoss`.
+    `alpha` gives the worst group's loss. It is called as `GroupDROLoss` is.
+
+    Args:
+        group_counts: Each group's number of training examples, n_g, of shape (G,).
+        alpha: The share of the training set to average over, in (0, 1].
+        loss, adjustment, lagged, process_group, synchronize, weight, ignore_index,
+            label_smoothing, logit_offset, pos_weight: As in `GroupDROLoss`.
 
     Example:
         >>> criterion = GroupCVaRLoss([90, 10], alpha=0.2)
@@ -316,7 +312,3 @@ class GroupCVaRLoss(GroupCriterion):
     def _head(self, is_training: bool, lagged: bool, gradient_scale: float) -> Cvar:
         state = self.running_loss, self.seen
         return Cvar(self._per_group, *state, is_training, lagged, gradient_scale, self.alpha)
-
-    @override
-    def _weights(self) -> Tensor:
-        return cvar_weights(self._per_group, self.running_loss, self.alpha)

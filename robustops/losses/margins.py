@@ -1,5 +1,6 @@
 """Losses for long-tailed classes (Menon et al., ICLR 2021, arXiv 2007.07314)."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Literal, Self, TypedDict, Unpack, override
@@ -9,7 +10,8 @@ from torch import Tensor
 from robustops.losses.accumulation import SplitStep
 from robustops.losses.cross_entropy import ReducedLoss
 from robustops.ops import Operands, Rows
-from robustops.ops.checks import check_ids, check_numbers, check_per_row, check_tensor
+from robustops.ops.checks import check_ids, check_tensor
+from robustops.ops.elements import times_sample_weight
 from robustops.ops.rows import refuse_one_class
 from robustops.support.assertions import require
 from robustops.support.counts import as_vector, class_prior, log_odds
@@ -27,11 +29,24 @@ class Options(TypedDict, total=False):
     synchronize: bool
 
 
+def _showing_options[Class: type](cls: Class) -> Class:
+    """In `help()`, spell out the `Options` of the named constructors, with their defaults."""
+    own = inspect.signature(cls).parameters
+    for member in vars(cls).values():
+        if isinstance(member, classmethod):
+            signature = inspect.signature(member.__func__)
+            *named, _ = signature.parameters.values()
+            named += [own[name] for name in Options.__annotations__]
+            vars(member.__func__)["__signature__"] = signature.replace(parameters=named)
+    return cls
+
+
+@_showing_options
 class PairwiseMarginLoss(ReducedLoss):
     """a_y log(1 + sum over k != y of exp(u_y + v_k + z_k - z_y)), with z the logits times `scale`.
 
-    The named constructors take the training set's class counts, whose frequencies are pi, and the
-    options of `CrossEntropyLoss`.
+    The named constructors take `class_counts`, the training set's (C,) counts, whose frequencies
+    are pi, and the options that are listed last here.
 
     Args:
         logit_offset: v, of shape (C,).
@@ -168,8 +183,7 @@ def _with_row_weights(rows: Rows, by_class: Tensor) -> Rows:
     # The kernel refuses or ignores the labels that are clamped here.
     factors = by_class[labels.clamp(0, len(by_class) - 1)]
     if rows.sample_weight is not None:
-        given = check_numbers(rows.sample_weight, "sample_weight", rows.input)
-        factors = factors * check_per_row(given, "sample_weight", factors.shape).view_as(factors)
+        factors = times_sample_weight(factors, rows.sample_weight, rows.input, factors.shape)
     return rows._replace(sample_weight=factors)
 
 

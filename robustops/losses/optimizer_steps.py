@@ -4,12 +4,13 @@ Lightning's `accumulate_grad_batches`, like a loop that divides the loss by k, c
 times for each step and does not tell it. So after any torch optimiser's step, the calls since the
 one before are folded into one. Without a torch optimiser, every call remains a step.
 
-A *window* is two int64 numbers: the count at the last optimiser step, and the calls that it took.
+A *window* is three int64 numbers: the count at the last optimiser step, the calls that it took, and
+the calls since. The last tells our own counting from a user's `criterion.step.fill_(50)`.
 """
 
 import functools
 import weakref
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,24 +18,36 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from robustops.support.assertions import can_read
 
-# Each has the tensors `step` and `_window`.
-_watched: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class Counting(Protocol):
+    step: Tensor
+    _window: Tensor
 
 
-def watch(criterion: Any) -> None:
+_watched: weakref.WeakSet[Counting] = weakref.WeakSet()
+
+
+def watch(criterion: Counting) -> None:
     _install_hook()
     _watched.add(criterion)
 
 
 def new_window(step: Tensor) -> Tensor:
-    return torch.stack([step, torch.ones_like(step)])
+    return torch.stack([step, torch.ones_like(step), torch.zeros_like(step)])
+
+
+def advance(step: Tensor, window: Tensor, is_counted: Tensor | bool) -> None:
+    step.add_(is_counted)
+    window[2].add_(is_counted)
 
 
 def count(step: Tensor, window: Tensor) -> Tensor | int:
     """The optimiser steps so far, if the next one takes as many calls as the last one did."""
     if can_read(step):
-        start, calls = window.tolist()
-        return int(start + (step.item() - start) // calls)
+        now, (start, size, calls) = int(step), window.tolist()
+        calls = calls if now < start else min(calls, now - start)
+        return int(now - calls + calls // size)
+    # Fewer launches. With several calls to a step, a count set by hand holds from the next step.
     return window[0] + (step - window[0]) // window[1]
 
 
@@ -46,8 +59,9 @@ def _install_hook() -> None:
 def _fold_calls(*_: object) -> None:
     for criterion in list(_watched):
         step, window = criterion.step, criterion._window
-        calls = step - window[0]
-        has_moved = calls > 0
+        start, size, calls = window
+        # The trainer takes back the calls of a step that it skips.
+        calls = torch.where(step < start, calls, calls.minimum(step - start))
         with torch.inference_mode(step.is_inference()):
-            step.copy_(torch.where(has_moved, window[0] + 1, step))
-            window.copy_(torch.stack([step, torch.where(has_moved, calls, window[1])]))
+            step.sub_((calls - 1).clamp(min=0))
+            window.copy_(torch.stack([step, torch.where(calls > 0, calls, size), 0 * calls]))

@@ -9,38 +9,61 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from robustops.ops.elements import shapes_match
 from robustops.support.randomness import RandomState
 from robustops.support.statistics import Statistics
 
 _MOST_ELEMENTS = 1 << 22
 _TOLERANCE = 1e-3
-# These broadcast their arguments and then reduce them, so their result's shape tells nothing.
-_BROADCASTING = (F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss, F.poisson_nll_loss)
+# These do not pair their arguments element by element.
+_NOT_BROADCASTING = (
+    *(Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as),
+    *(Tensor.__getitem__, Tensor.__setitem__, Tensor.index_select, Tensor.gather, torch.gather),
+    *(Tensor.__matmul__, Tensor.matmul, torch.matmul, torch.einsum, F.cross_entropy, F.nll_loss),
+)
+# These refuse or warn of two shapes, even in a batch of one sample.
+_WANTING_ONE_SHAPE = (
+    *(F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
+)
+
+
+class BroadcastError(ValueError):
+    """An op was about to compare every prediction with every target."""
 
 
 class RefuseBroadcast(TorchFunctionMode):
-    """Raises where predictions with an axis of length 1 meet targets without it, or the reverse."""
+    """Raises before an op pairs a batch that has an axis of length 1 with one that lacks it.
 
-    def __init__(self, output: Tensor, target: Tensor) -> None:
+    With `allows_pairs`, predictions may meet predictions so, and targets targets.
+    """
+
+    def __init__(self, output: Tensor, target: Tensor, allows_pairs: bool = True) -> None:
         super().__init__()
-        self._shapes, self._size = (output.shape, target.shape), output.numel()
+        self._shapes, self._allows_pairs = (tuple(output.shape), tuple(target.shape)), allows_pairs
 
     @override
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
         tensors = [each for each in (*args, *(kwargs or {}).values()) if isinstance(each, Tensor)]
-        found = {(tensor.shape, tensor.requires_grad) for tensor in tensors}
-        has_grown = isinstance(result, Tensor) and result.numel() > self._size
-        output, target = self._shapes
-        if {(output, True), (target, False)} <= found and (has_grown or func in _BROADCASTING):
-            raise ValueError(
-                f"the criterion broadcasts an output of shape {tuple(output)} against a target of "
-                f"shape {tuple(target)}, which compares every prediction with every target; give "
-                "the two one shape, or use one of torch's losses, whose targets are reshaped"
+        if len(tensors) > 1 and func not in _NOT_BROADCASTING:
+            for place, first in enumerate(tensors):
+                for second in tensors[place + 1 :]:
+                    self._check(first, second, func in _WANTING_ONE_SHAPE and second is tensors[1])
+        return func(*args, **(kwargs or {}))
+
+    def _check(self, first: Tensor, second: Tensor, wants_one_shape: bool) -> None:
+        if self._allows_pairs and first.requires_grad == second.requires_grad:
+            return
+        short, long = (first, second) if first.ndim < second.ndim else (second, first)
+        padded = (1,) * (0 if wants_one_shape else long.ndim - short.ndim) + tuple(short.shape)
+        if padded != tuple(long.shape) and shapes_match(short.shape, long.shape):
+            raise BroadcastError(
+                f"the criterion broadcasts an output of shape {self._shapes[0]} against a target "
+                f"of shape {self._shapes[1]}, which compares every prediction with every target; "
+                "give the two one shape, or use one of torch's losses, whose targets are reshaped"
             )
-        return result
 
 
 def splits_as_mean(

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -11,12 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robustops.losses.probing import BroadcastError, RefuseBroadcast
+from robustops.ops import Elements
+from robustops.ops.checks import check_floats, check_tensor
 from robustops.ops.cross_entropy import cross_entropy
-from robustops.ops.elements import shapes_match
+from robustops.ops.elements import expanded, like_input, shapes_match
+from robustops.ops.rows import refuse_one_class
+from robustops.support.dtypes import compute_type
 
 type Function = Callable[[Tensor, Tensor], Tensor]
 # What the output holds: class scores, yes-or-no logits or probabilities, or a regression's values.
 type Task = Literal["classes", "logits", "probabilities", "values"]
+
+ONE_OUTPUT_REMEDY = 'pass loss="sigmoid" for one logit, or loss="squared" for a regression'
 
 _TASKS: tuple[tuple[Task, type[nn.Module], Callable[..., Tensor]], ...] = (
     ("classes", nn.CrossEntropyLoss, cross_entropy),
@@ -39,9 +45,30 @@ def task_of(loss: Function | str) -> Task | None:
         return _NAMED_TASKS.get(loss)
     if getattr(loss, "splits_its_steps", False):  # One of our criteria.
         return task_of(getattr(loss, "loss"))  # noqa: B009
-    formula = loss.func if isinstance(loss, partial) else getattr(type(loss), "forward", loss)
-    known = (task for task, module, function in _TASKS if formula in (module.forward, function))
-    return next(known, None)
+    own = formula(loss)
+    for task, module, function in _TASKS:
+        if own is module.forward or own is function:
+            return task
+    return None
+
+
+def formula(loss: object) -> object:
+    """The function behind a loss. A subclass with its own `forward` is another loss."""
+    if isinstance(loss, nn.Module):
+        return type(loss).forward
+    return loss.func if isinstance(loss, partial) else loss
+
+
+def option(loss: object, name: str, default: Any = None) -> Any:
+    """A setting of a loss module, or of a loss function bound with `functools.partial`."""
+    if isinstance(loss, partial):
+        return loss.keywords.get(name, default)
+    return getattr(loss, name, default)
+
+
+def class_weights_of(loss: Function | str) -> Tensor | None:
+    """The weights by whose sum over the rows this loss's own mean would divide."""
+    return option(loss, "weight") if task_of(loss) == "classes" else None
 
 
 def unreduced(loss: Function) -> Function:
@@ -57,8 +84,7 @@ def unreduced(loss: Function) -> Function:
 
 
 def ignore_index_of(loss: object, default: int) -> int:
-    options = loss.keywords if isinstance(loss, partial) else getattr(loss, "__dict__", {})
-    own = options.get("ignore_index")
+    own: int | None = option(loss, "ignore_index")
     return default if own is None else own
 
 
@@ -68,14 +94,24 @@ def is_elementwise(output: Tensor, target: Tensor) -> bool:
 
 
 def apply(loss: Function, output: Tensor, target: Tensor) -> Tensor:
-    """The function's losses, `(N, ...)`."""
-    if output.shape != target.shape and is_elementwise(output, target) and len(output):
-        losses = _sample_by_sample(loss, output, target)
+    """The function's losses on the whole batch, `(N, ...)`, whatever its own reduction."""
+    if output.shape != target.shape and is_elementwise(output, target):
+        # The function may fit the shapes itself, so they are changed only if it does not.
+        try:
+            with RefuseBroadcast(output, target, allows_pairs=False):
+                losses = _call_unreduced(loss, output, target)
+        except BroadcastError:
+            with RefuseBroadcast(output, target, allows_pairs=False):
+                losses = _call_unreduced(loss, output, target.reshape(output.shape))
     else:
-        losses = loss(output, target)
-    if not isinstance(losses, Tensor) or losses.ndim == 0:
+        losses = _call_unreduced(loss, output, target)
+    if not isinstance(losses, Tensor) or (losses.ndim == 0 and output.numel() != 1):
         raise ValueError('loss must return one value per row; use reduction="none"')
-    if len(losses) == len(output):
+    if losses.ndim == 0:  # the function squeezed a batch of one
+        return losses.unsqueeze(0)
+    size = output.shape[0]
+    is_pairwise = size > 1 and output.numel() == size and losses.shape == (size, size)
+    if losses.shape[0] == size and not is_pairwise:
         return losses
     if losses.ndim == 1 and len(losses) == target.numel():  # the function flattened its rows
         return losses.reshape(target.shape)
@@ -85,29 +121,63 @@ def apply(loss: Function, output: Tensor, target: Tensor) -> Tensor:
     )
 
 
-def _sample_by_sample(loss: Function, output: Tensor, target: Tensor) -> Tensor:
-    """`(N, 1)` against `(N,)` cannot pair one sample with another where N is 1.
-
-    Reshaping the target would not do, since the function may itself squeeze the output.
-    """
-    mapped = partial(torch.vmap(loss), output.unsqueeze(1))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Using a target size")
+def _call_unreduced(loss: Any, output: Tensor, target: Tensor) -> Any:
+    """The user's own object runs, so that a later change to it is followed."""
+    if isinstance(reduction := getattr(loss, "reduction", None), str):
+        loss.reduction = "none"
         try:
-            losses = mapped(target.unsqueeze(1))
-        except ValueError:  # torch's binary losses insist on one shape
-            losses = mapped(target.reshape(output.shape).unsqueeze(1))
-        except RuntimeError as error:
-            error.add_note(
-                f"The output is {tuple(output.shape)} and the target {tuple(target.shape)}, so the "
-                "loss ran under torch.vmap, where they cannot broadcast. Give them one shape."
-            )
-            raise
-    sizes = [size for size in losses.shape[1:] if size != 1]
-    if losses[0].numel() > output[0].numel():
-        raise ValueError(
-            f"loss broadcast the output, {tuple(output.shape)}, against the target, "
-            f"{tuple(target.shape)}; give them one shape"
-        )
-    is_whole = is_elementwise(output, losses)
-    return losses.reshape(output.shape if is_whole else (len(output), *sizes))
+            return loss(output, target)
+        finally:
+            loss.reduction = reduction
+    function = loss.func if isinstance(loss, partial) else loss
+    if inspect.isfunction(function) and "reduction" in inspect.signature(function).parameters:
+        return loss(output, target, reduction="none")
+    return loss(output, target)
+
+
+def losses_of(
+    loss: Function, input: Tensor, target: Tensor, mask: Tensor | None, ignore_index: int
+) -> tuple[Tensor, Tensor | None]:
+    """The function's losses, and which of them count."""
+    if input.ndim == 0:  # what squeeze() leaves of a last batch of one sample
+        input, target = input.unsqueeze(0), like_input(target, input).unsqueeze(0)
+    task, is_paired = task_of(loss), is_elementwise(input, target)
+    if is_paired and task == "classes":
+        refuse_one_class(input, target, ONE_OUTPUT_REMEDY)
+    elif is_paired and task is not None:
+        # Torch's losses want one shape and type, and no stray value in a row that is ignored.
+        input = input.to(compute_type(input.dtype))
+        target = like_input(target, input).to(input.dtype)
+        mask = _both(None if task == "values" else target != ignore_index, mask, input.shape)
+        if mask is not None:
+            input, target = torch.where(mask, input, 0), torch.where(mask, target, 0)
+        return apply(loss, input, target), mask
+    elif is_paired and mask is not None and target.is_floating_point():
+        # A masked row's gradient of 0 times a missing target's NaN would be NaN.
+        input = torch.where(like_input(target, input).isfinite(), input, input.detach())
+    losses = check_floats(apply(loss, input, target), "the loss's result")
+    if not target.is_floating_point() and is_elementwise(losses, target):
+        mask = _both(like_input(target, losses).long() != ignore_index, mask, losses.shape)
+    return losses, mask
+
+
+def _both(counted: Tensor | None, mask: Tensor | None, shape: torch.Size) -> Tensor | None:
+    if mask is None:
+        return counted
+    mask = expanded(check_tensor(mask, "mask") != 0, shape)
+    return mask if counted is None else counted & mask
+
+
+def spread_over(batch: Elements, target: Tensor, ignore_index: int) -> Elements:
+    """A batch with the same group means, and a loss for each element that `accumulate` counted."""
+    losses, mask = batch.input, batch.mask
+    if is_elementwise(losses, target):
+        return batch
+    by_position = [x for x in (mask, batch.group) if x is not None and x.numel() > len(losses)]
+    if by_position and is_elementwise(losses, by_position[0]):
+        losses = like_input(losses, by_position[0])
+    elif not by_position and losses.ndim > 1:
+        losses = losses.flatten(1).mean(1)
+    if not target.is_floating_point():
+        mask = _both(target.long() != ignore_index, mask, target.shape)
+    return batch._replace(input=expanded(losses, target.shape), mask=mask)

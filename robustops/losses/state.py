@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from robustops.support.counts import as_vector
 from robustops.support.dtypes import total_type
+from robustops.support.numbers import as_float_tensor
 from robustops.support.torch_private import version_of
 
 # The tensors that a user may still hold, and change in place.
@@ -34,7 +35,7 @@ class StateModule(nn.Module):
         self._device: torch.device | None = None
         if not torch.is_inference_mode_enabled():
             self._device = torch.device("cpu")
-        # For each tensor that moved: the user's own, and the version of it that was copied.
+        # For each tensor that was moved or converted: the user's own, and its version then.
         self._sources: dict[str, tuple[Tensor, int]] = {}
 
     def _keep_vector(self, vector: Any, name: str) -> Tensor | None:
@@ -45,7 +46,25 @@ class StateModule(nn.Module):
             self._note_placement(vector)
             return vector
         exact = as_vector(vector, name)
+        if isinstance(vector, Tensor) and not vector.is_inference():
+            self._sources[name] = vector, version_of(vector)
         return exact.float() if torch.equal(exact.float().double(), exact) else exact
+
+    def _keep_factors(self, factors: Any) -> Tensor | None:
+        """As `_keep_vector`, for what may have any shape that broadcasts."""
+        if isinstance(factors, Tensor):
+            self._note_placement(factors)
+            return factors
+        return None if factors is None else as_float_tensor(factors)
+
+    def _let_file_lack(self, name: str) -> None:
+        """`from_pretrained`, which builds on the meta device, lets a file lack only parameters.
+
+        So until it is loaded or used, this state passes for one without being registered.
+        """
+        if torch.get_default_device().type == "meta":
+            self.__dict__[name] = nn.Parameter(getattr(self, name), requires_grad=False)
+            self._device = None
 
     def _note_placement(self, tensor: Tensor) -> None:
         if tensor.device != self._device or tensor.is_inference():
@@ -67,8 +86,10 @@ class StateModule(nn.Module):
         with torch.inference_mode(False):
             for name in ("weight", *self._state, *self._optional_state, *self._constants):
                 tensor = getattr(self, name)
-                if tensor is None or tensor.requires_grad or isinstance(tensor, nn.Parameter):
+                if tensor is None or tensor.requires_grad or name not in self.__dict__:
                     continue
+                if isinstance(tensor, nn.Parameter):
+                    tensor = tensor.detach()
                 if tensor.is_meta:
                     raise ValueError(f"{name} is on the meta device; load the criterion's state")
                 dtype = total_type(device) if tensor.dtype == torch.float64 else tensor.dtype
@@ -85,6 +106,8 @@ class StateModule(nn.Module):
             # `from_pretrained` assigns whatever is in `state_dict()` as a parameter.
             if isinstance(value, nn.Parameter) and (name in self._state or held.is_meta):
                 value = value.detach().to(held.dtype)
+            elif isinstance(held, nn.Parameter):  # And what the file lacks as empty memory.
+                value = torch.zeros_like(value)
             self._note_placement(value)
         if held is not None and name in self.__dict__.get("_sources", ()):
             del self._sources[name]

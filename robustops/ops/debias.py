@@ -15,13 +15,16 @@ from robustops.ops.elements import shapes_match
 from robustops.ops.family import CROSS_ENTROPY, conform
 from robustops.ops.route import Route, register, route
 from robustops.ops.rows import as_chain, check_rows, refuse_one_class, split_curriculum
-from robustops.support.assertions import require
+from robustops.support.assertions import can_read, require
 from robustops.support.dtypes import compute_type
 from robustops.support.numbers import as_float_tensor, in_id_order
 
 type BiasLogits = Tensor | Sequence[Tensor]
 
 ONE_LOGIT_REMEDY = 'for one logit use activation="sigmoid", the loss="sigmoid" of other criteria'
+
+# A pass over all of a large target would cost a tenth of the step.
+_MOST_CHECKED_SCORES = 2**14
 
 
 def pseudo_labels(
@@ -96,8 +99,14 @@ def debiased_cross_entropy(
 ) -> Tensor:
     """-sum of t log softmax(input), for the `pseudo_labels` t, which are never written to memory.
 
-    With class ids this is cross-entropy weighted by 1 - curriculum * b[y]. The options are those
-    of `cross_entropy`. "mean" divides by the number of rows not ignored.
+    With class ids this is cross-entropy weighted by 1 - curriculum * b[y]. "mean" divides by the
+    number of rows not ignored, and "none" gives one loss per row.
+
+    Args:
+        input: The base model's logits, (N, C, ...).
+        target, bias_logits, prior, curriculum: As in `pseudo_labels`.
+        reduction, weight, ignore_index, label_smoothing, sample_weight, logit_offset,
+            target_margin, overwrite_logits: As in `cross_entropy`.
 
     Example:
         >>> debiased_cross_entropy(torch.zeros(1, 2), torch.tensor([0]), torch.zeros(1, 2))
@@ -128,6 +137,11 @@ def debiased_binary_cross_entropy(
 
     "mean" divides by the number of rows not ignored, and "none" gives one loss per row.
 
+    Args:
+        input: The base model's logits, (N, C, ...).
+        target, bias_logits, prior, curriculum: As in `pseudo_labels`. No score can be ignored.
+        reduction, ignore_index, sample_weight, overwrite_logits: As in `cross_entropy`.
+
     Example:
         >>> debiased_binary_cross_entropy(torch.zeros(1, 2), torch.ones(1, 2), torch.zeros(1, 2))
         tensor(1.3863)
@@ -136,7 +150,10 @@ def debiased_binary_cross_entropy(
     vectors = None, sample_weight, None, None
     debias = prior, on_device, as_chain(bias_logits)
     settings = int(reduction != "none"), ignore_index, 0.0, 1.0, True, False
-    rows = Rows(input, as_scores(target, input, True), None, *vectors, *debias, *settings, on_host)
+    target = as_scores(target, input, True)
+    if isinstance(target, Tensor) and can_read(target) and target.ndim > 1 and target.numel():
+        check_scores(target[: 1 + _MOST_CHECKED_SCORES * len(target) // target.numel()])
+    rows = Rows(input, target, None, *vectors, *debias, *settings, on_host)
     return reduce_rows(rows, reduction, overwrite_logits)
 
 
@@ -164,6 +181,18 @@ def as_scores(target: Tensor, input: Tensor, is_binary: bool) -> Tensor:
         "give such a row a sample_weight of 0",
     )
     return target.to(input.dtype)
+
+
+def check_scores(target: Tensor) -> None:
+    """The binary loss has a row for all of a position's labels, so it cannot ignore one."""
+    if not (isinstance(target, Tensor) and target.is_floating_point() and target.numel()):
+        return
+    lowest, highest = target.detach().aminmax()
+    require(
+        ~((lowest < 0) | (highest > 1)),
+        "target must hold scores in [0, 1]. To ignore missing labels, give GGDLoss a base whose "
+        'loss is "sigmoid", and that base their ignore_index',
+    )
 
 
 def _logits_like(target: Tensor, biases: Sequence[Tensor], prior: Any) -> Tensor:

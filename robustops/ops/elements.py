@@ -83,11 +83,25 @@ def by_row(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return tensor.reshape(shape)
     if shapes_match(tensor.shape, shape[:1]):
         return tensor.reshape(shape[:1])
-    # The outputs of an image's position lie along dimension 1, and those of a token come last.
-    for dimension in (1, len(shape) - 1):
-        if len(shape) > 2 and tensor.shape == (*shape[:dimension], *shape[dimension + 1 :]):
-            return tensor.unsqueeze(dimension).expand(shape)
+    given, full = tuple(tensor.shape), tuple(shape)
+    if len(given) == len(full) and given[0] == full[0] and _fits(given, full):
+        return tensor.expand(shape)
+    if len(full) > 2:
+        is_first, is_last = given == (full[0], *full[2:]), given == full[:-1]
+        if is_first and len(full) > 3 and not is_last:  # An image's pixels.
+            return tensor.unsqueeze(1).expand(shape)
+        # For a sequence the sizes decide nothing: padding would make them equal in some batch.
+        if is_first or is_last:
+            raise ValueError(
+                f"a group, mask or sample_weight of shape {given} does not say which dimension of "
+                f"{full} holds a position's outputs; unsqueeze(-1) it if they come last, as a "
+                "token's do, or unsqueeze(1) if they are dimension 1"
+            )
     return tensor
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int]) -> bool:
+    return all([size == 1 or size == full for size, full in zip(sizes, shape, strict=True)])  # noqa: C419
 
 
 def expanded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -96,10 +110,30 @@ def expanded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return (along(tensor, 0, shape) if tensor.ndim == 1 else tensor).expand(shape)
 
 
+def times_sample_weight(
+    factors: Tensor | None, sample_weight: Any, input: Tensor, shape: Sequence[int]
+) -> Tensor:
+    """Factors for rows of this shape, merged with a user's. The result broadcasts to the shape."""
+    given = by_row(checks.check_numbers(sample_weight, "sample_weight", input), shape)
+    given = along(given, 0, shape) if given.ndim == 1 else given
+    return given if factors is None else factors * given
+
+
+def weighted(batch: Elements, weight: Any, sample_weight: Any) -> Elements:
+    """`weight` broadcasts as in torch's binary losses, and `sample_weight` as groups do."""
+    input = batch.input
+    factors = weight if weight is None else checks.check_numbers(weight, "weight", input)
+    if sample_weight is not None:
+        factors = times_sample_weight(factors, sample_weight, input, input.shape)
+    vector, repeat = as_cycle(factors, input.shape, "sample_weight" if weight is None else "weight")
+    return batch._replace(sample_weight=vector, sample_weight_repeat=repeat)
+
+
 def as_cycle(factors: Tensor, shape: Sequence[int], name: str) -> tuple[Tensor, int]:
     """A vector and its repeat, which give what broadcasting `factors` to `shape` would."""
+    shape = shape or (1,)
     sizes = (1,) * (len(shape) - factors.ndim) + tuple(factors.shape)
-    if len(sizes) > len(shape) or any(n not in (1, full) for n, full in zip(sizes, shape)):  # noqa: B905
+    if len(sizes) > len(shape) or not _fits(sizes, shape):
         raise ValueError(
             f"{name} of shape {tuple(factors.shape)} does not broadcast to the input's, "
             f"{tuple(shape)}"
@@ -113,7 +147,7 @@ def as_cycle(factors: Tensor, shape: Sequence[int], name: str) -> tuple[Tensor, 
     return factors, math.prod(shape[span.stop :])
 
 
-def along(vector: Any, dimension: int, shape: Sequence[int]) -> Any:
+def along(vector: Tensor, dimension: int, shape: Sequence[int]) -> Tensor:
     """Lay a vector along one dimension of `shape`, for broadcasting."""
     trailing = len(shape) - dimension - 1
     return vector.reshape(-1, *[1] * trailing) if trailing > 0 else vector

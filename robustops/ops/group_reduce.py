@@ -28,9 +28,12 @@ def group_reduce(
 
     Args:
         values: One value per row, of shape (N, ...).
-        group: One id per row, or (N,) with one per sample.
+        group: An id for each row, position or sample: as (B, T, K), (B, T, 1) or (B,).
         num_groups: The number of groups, G.
         mask: Rows where this is false are ignored. Without it, padding counts as data.
+
+    Returns:
+        A `GroupLoss` of three (G,) tensors.
 
     Example:
         >>> group_reduce(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]), 2).mean

@@ -17,6 +17,10 @@ from robustops.support.dtypes import compute_type, total_type
 
 _TRACKER = ModuleTracker()
 
+# Both run once in a split step, before any rows, so they need no kernel.
+lagged_weights = reference.lagged_weights
+check_trained = reference.check_trained
+
 
 def refuse_recomputation() -> None:
     """A forward pass during a backward pass would move the state twice."""

@@ -98,6 +98,7 @@ def refuse_one_class(input: Any, target: Any, remedy: str) -> None:
         raise ValueError(
             f"input of shape {tuple(shape)} has one value for each row, and a softmax over one "
             f"class is constant; {remedy}"
+            + ("; or for one sample's logits, unsqueeze(0)" if len(shape) == 1 else "")
         )
 
 

@@ -10,13 +10,14 @@ from torch.utils.data import WeightedRandomSampler
 
 from robustops.data.batches import Batch
 from robustops.data.sampling import BalancedSampler
-from robustops.losses import GGDLoss, LogitAdjustedLoss, PairwiseMarginLoss
+from robustops.losses import Criterion, GGDLoss, LogitAdjustedLoss, PairwiseMarginLoss
+from robustops.losses.group_dro import GroupCriterion
 from robustops.training.importance import ImportanceWeightedLoss
 
 # Draws that follow the criterion's counts reach this log-likelihood ratio once in e^12 runs.
 _DECISIVE = 12
 _MOST_ROWS = 4096
-_CORRECTIONS = (ImportanceWeightedLoss, LogitAdjustedLoss, PairwiseMarginLoss)
+_CORRECTIONS = (GroupCriterion, ImportanceWeightedLoss, LogitAdjustedLoss, PairwiseMarginLoss)
 
 
 def may_correct_twice(sampler: Any, criterion: Any) -> bool:
@@ -34,7 +35,7 @@ def check_corrected_once(sampler: Any, criterion: Any, batches: Iterable[Batch])
     The labels decide, since a sampler may balance something else, such as domains.
     """
     criterion = _base(criterion)
-    log_shares, by_group = _assumed_log_shares(criterion), criterion.uses_groups
+    log_shares, by_group = _assumed_log_shares(criterion), criterion.corrects_imbalance == "groups"
     is_drawn = log_shares.isfinite()
     log_ratios = torch.where(
         is_drawn, -is_drawn.double().sum(-1, keepdim=True).log() - log_shares, 0
@@ -57,7 +58,12 @@ def check_corrected_once(sampler: Any, criterion: Any, batches: Iterable[Batch])
 
 
 def _base(criterion: Any) -> Any:
-    return criterion.base if isinstance(criterion, GGDLoss) else criterion
+    """The part of a criterion that would make a correction."""
+    if isinstance(criterion, GGDLoss):
+        return _base(criterion.base)
+    if isinstance(criterion, GroupCriterion) and isinstance(criterion.loss, Criterion):
+        return criterion.loss
+    return criterion
 
 
 def _assumed_log_shares(criterion: Any) -> Tensor:
@@ -69,6 +75,10 @@ def _assumed_log_shares(criterion: Any) -> Tensor:
             terms = [F.pad(criterion.tau * criterion._log_prior.unsqueeze(1), (1, 0))]
         case LogitAdjustedLoss():
             terms = [criterion.tau * criterion._log_prior]
+        case GroupCriterion(loss="sigmoid", logit_offset=Tensor() as offset):
+            terms = [F.pad(offset.unsqueeze(1), (1, 0))]
+        case GroupCriterion(logit_offset=Tensor() as offset):
+            terms = [offset]
         case _:
             terms = [] if criterion.logit_offset is None else [criterion.logit_offset]
             terms += [] if criterion.row_weight is None else [-criterion.row_weight.log()]

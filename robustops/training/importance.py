@@ -5,15 +5,22 @@ from typing import Any, Literal, override
 import torch
 from torch import Tensor
 
-from robustops.kernels.reference.heads import check_trained
-from robustops.losses.accumulation import Labels, SplitStep, count_rows, sum_of_class_weights
+from robustops.losses.accumulation import (
+    Labels,
+    SplitStep,
+    count_rows,
+    refuse_learned_divisor,
+    sum_of_class_weights,
+)
 from robustops.losses.criterion import Criterion, Loss
-from robustops.losses.cross_entropy import ReducedLoss, refuse_learned_divisor
-from robustops.ops import Operands, Rows, Total
+from robustops.losses.cross_entropy import ReducedLoss
+from robustops.losses.row_functions import class_weights_of
+from robustops.ops import Elements, Operands, Rows, Total
 from robustops.ops.checks import check_ids, check_tensor
 from robustops.ops.cross_entropy import check_reduction, reduce_rows
 from robustops.ops.elements import expanded
 from robustops.ops.group_reduce import group_reduce
+from robustops.ops.heads import check_trained
 from robustops.ops.rows import as_chain, check_class_vector
 from robustops.ops.step import run_step
 from robustops.support.assertions import checked_ids
@@ -86,6 +93,17 @@ class ImportanceWeightedLoss(ReducedLoss):
             return loss / divisor.to(loss.dtype)
         return loss if split is None else loss * split.ranks
 
+    @override
+    def _rescaled(
+        self, batch: Elements, target: Tensor, reduction: str | None, split: SplitStep | None
+    ) -> Elements:
+        weight, is_mean = class_weights_of(self.loss), (reduction or self.reduction) == "mean"
+        if weight is None or not is_mean or split is not None or target.is_floating_point():
+            return batch
+        assert batch.mask is not None
+        scale = batch.mask.sum() / sum_of_class_weights(target, batch.mask, weight)
+        return batch._replace(input=batch.input * scale.to(batch.input.dtype))
+
     def _weighted_rows(self, batch: Operands, overwrite: bool) -> Tensor:
         losses = reduce_rows(batch._replace(group=None, num_groups=0), "none", overwrite)
         group = check_ids(check_tensor(batch.group, "group", losses.device), "group")
@@ -116,8 +134,9 @@ class ImportanceWeightedLoss(ReducedLoss):
         split = Criterion._begin_split(self, targets, groups, masks)
         check_trained(split.counts, self.importance)
         divisor = split.counts.sum()
-        if self.weight is not None and self._counts_weights():
-            weighted = count_rows(targets, None, masks, 1, self._reading(), self.weight.detach())
+        weight = self.weight if self._counts_weights() else class_weights_of(self.loss)
+        if weight is not None:
+            weighted = count_rows(targets, None, masks, 1, self._reading(), weight.detach())
             divisor = split.add_ranks(weighted.counts)
         split.weigh(self.importance * split.counts / divisor)
         return split

@@ -14,15 +14,13 @@ from robustops.losses import Criterion, CrossEntropyLoss, GGDLoss
 from robustops.losses.any_loss import (
     LossFunction,
     accumulate,
-    check_reduction,
     fitted,
-    formula,
     is_cross_entropy,
     is_users_function,
-    option,
+    reduction_of,
 )
 from robustops.losses.probing import RefuseBroadcast
-from robustops.losses.row_functions import is_elementwise, task_of
+from robustops.losses.row_functions import formula, is_elementwise, option, task_of
 from robustops.ops.cross_entropy import cross_entropy
 from robustops.support import ranks
 
@@ -40,7 +38,7 @@ class Objective:
     def __init__(
         self, criterion: LossFunction, models: Sequence[nn.Module], device: torch.device
     ) -> None:
-        check_reduction(criterion)
+        reduction_of(criterion)
         if len(models) > 1 and not isinstance(criterion, GGDLoss):
             criterion = GGDLoss(base=_as_base(criterion))
         if isinstance(criterion, nn.Module):
@@ -153,7 +151,7 @@ def _as_base(criterion: Any) -> Criterion:
     if isinstance(criterion, Criterion):
         return criterion
     softmax = formula(criterion) in (nn.CrossEntropyLoss.forward, F.cross_entropy, cross_entropy)
-    if not softmax or check_reduction(criterion) != "mean":
+    if not softmax or reduction_of(criterion) != "mean":
         raise TypeError(
             "biased_models need a robustops criterion or torch's mean cross-entropy, "
             f'got {criterion}; for binary cross-entropy pass GGDLoss(activation="sigmoid")'

@@ -99,6 +99,14 @@ def test_criteria_in_a_model_that_from_pretrained_builds(tmp_path):
     assert len(list(loaded.parameters())) == 2
     assert_close((loaded(), loaded.state_dict()), (model(), model.state_dict()))
 
+    # As version 0.2.0 stored it.
+    older = {key: value for key, value in model.state_dict().items() if "absence" not in key}
+    model.save_pretrained(tmp_path, state_dict=older)
+    model.grouped.absence.zero_()
+    loaded = Model.from_pretrained(tmp_path).train()
+    assert len(list(loaded.parameters())) == 2
+    assert_close((loaded(), loaded.state_dict()), (model(), model.state_dict()))
+
 
 def test_a_subclass_with_its_own_loss_accumulates():
     class Hinge(ro.Criterion):
@@ -128,6 +136,19 @@ def test_the_curriculum_counts_optimiser_steps(calls):
             (criterion(model(Z), Y, Z) / calls).backward()
         optimizer.step()
         assert criterion.state_dict()["step"] == step + 1
+
+
+@pytest.mark.parametrize("calls", [1, 4])
+def test_a_step_count_set_by_hand_is_kept(calls):
+    criterion = ro.GGDLoss(100)
+    optimizer = torch.optim.SGD(nn.Linear(3, 3).parameters(), 0.1)
+    for start in (50, 80, 0):
+        criterion.step.fill_(start)
+        assert criterion.curriculum == pytest.approx(math.sin(math.pi * start / 200))
+        for _ in range(calls):
+            criterion(Z, Y, Z)
+        optimizer.step()
+        assert criterion.step == start + 1
 
 
 def test_a_compiled_optimiser_moves_the_curriculum():

@@ -66,7 +66,7 @@ def test_weights_broadcast_as_in_torch(device, shape, weights):
 
 
 @each_loss
-@pytest.mark.parametrize("group_shape", [(6,), (6, 1), (6, 4), (6, 3, 4)], ids=str)
+@pytest.mark.parametrize("group_shape", [(6,), (6, 1), (6, 1, 4), (6, 3, 4)], ids=str)
 def test_groups_by_sample_position_or_element(device, loss, group_shape):
     input = torch.randn(6, 3, 4, dtype=torch.float64, device=device, requires_grad=True)
     target, mask = torch.rand_like(input), torch.rand_like(input) < 0.8
@@ -269,6 +269,24 @@ def test_debiasing_one_logit(device):
         assert_close(torch.autograd.grad(loss, logits, retain_graph=True), expected)
 
 
+@pytest.mark.parametrize("missing", [-100.0, -100, 255])
+def test_debiasing_ignores_missing_labels_beside_a_sigmoid_base(device, missing):
+    logits = torch.randn(2, 4, 3, device=device, requires_grad=True)
+    (base, biased), target = logits, torch.arange(12, device=device).view(4, 3) % 2
+    is_known = torch.arange(12, device=device).view(4, 3) % 5 > 0
+    labels = (target - biased.detach().sigmoid()).clamp(0, 1)
+    expected = TORCH["sigmoid"](base[is_known], labels[is_known])
+    of_biased = TORCH["sigmoid"](biased[is_known], target[is_known].float(), reduction="sum") / 4
+    criterion = ro.GGDLoss(
+        base=ro.LogitAdjustedLoss([1, 1], loss="sigmoid", ignore_index=int(missing))
+    )
+    target = torch.where(is_known, target, missing)
+    expected = both(expected + of_biased, logits)
+    assert_close(both(criterion(base, target, biased), logits), expected)
+    with criterion.accumulate(target):
+        assert_close(both(criterion(base, target, biased), logits), expected)
+
+
 Z, G = torch.zeros(4, 2), torch.zeros(4, dtype=torch.long)
 SIGMOID, SQUARED = (partial(ro.GroupDROLoss, 1, loss=loss) for loss in TORCH)
 REFUSED = {
@@ -286,6 +304,9 @@ REFUSED = {
     r"\(negatives, positives\)": lambda: ro.LogitAdjustedLoss([1, 2, 3], loss="sigmoid"),
     "class_counts has length 3": lambda: ro.LogitAdjustedLoss([[1, 1]] * 3, loss="sigmoid")(Z, Z),
     "for one logit": lambda: ro.adjust_logits(Z[:, :1], [9, 1]),
+    "To ignore missing labels": lambda: ro.GGDLoss(activation="sigmoid")(Z, Z - 100, Z),
+    "must hold scores": lambda: ro.GGDLoss(base=SIGMOID())(Z, Z + 255, Z, group=G),
+    r"scores in \[0, 1\]": lambda: ro.debiased_binary_cross_entropy(Z, Z - 100, Z),
     "cannot be de-biased": lambda: ro.GGDLoss(base=SQUARED()),
 }
 

@@ -11,7 +11,14 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from robustops.data import BalancedSampler
-from robustops.losses import GGDLoss, LogitAdjustedLoss, PairwiseMarginLoss, accumulate
+from robustops.losses import (
+    GGDLoss,
+    GroupDROLoss,
+    LogitAdjustedLoss,
+    PairwiseMarginLoss,
+    accumulate,
+    prior_offset,
+)
 from robustops.training import ImportanceWeightedLoss
 from tests.support.problems import make_data, split
 from tests.support.trainers import BATCHES, build, weights_of
@@ -30,6 +37,8 @@ WEIGHT = torch.tensor([1.0, 1.0, 3.0])
         lambda: ImportanceWeightedLoss(COUNTS),
         lambda: PairwiseMarginLoss.balanced(COUNTS),
         lambda: GGDLoss(base=LogitAdjustedLoss(COUNTS)),
+        lambda: GroupDROLoss(3, logit_offset=prior_offset(COUNTS)),
+        lambda: GroupDROLoss(3, loss=LogitAdjustedLoss(COUNTS)),
     ],
 )
 @pytest.mark.parametrize(

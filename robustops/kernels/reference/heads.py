@@ -55,27 +55,40 @@ def _share(totals: Tensor, head: Share) -> tuple[Tensor, Tensor]:
     return loss, head.coefficient
 
 
+def lagged_weights(head: Dro | Cvar, counts: Tensor) -> tuple[Tensor, Tensor | float]:
+    """The weights of the groups' mean losses, and the constant that is added, before a step."""
+    if head.is_training:
+        check_trained(counts, head.constants[0])
+    if isinstance(head, Cvar):
+        return _cvar_weights(head), 0.0
+    return _dro_weights(head, _next_absence(head, counts > 0), counts > 0)
+
+
 def _dro(totals: Tensor, head: Dro) -> tuple[Tensor, Tensor]:
     step = _Step(totals, head)
-    weights, unit, absence = head.log_weights.exp(), loss_unit(head.scale, head.level), None
+    absence = _next_absence(head, step.is_present)
+    lagged = _dro_weights(head, absence, step.is_present) if head.lagged else None
     if head.is_training:
-        if head.absence is not None:
-            absence = next_absence(head.absence, step.is_present)
-            step.move(head.absence, absence)
         _move_weights(step, head, absence)
-    if not head.lagged:
-        weights, unit = head.log_weights.exp(), loss_unit(head.scale, head.level)
+    return step.finish(*(lagged or _dro_weights(head, absence, step.is_present)))
+
+
+def _dro_weights(head: Dro, absence: Tensor | None, is_present: Tensor) -> tuple[Tensor, Tensor]:
+    weights = head.log_weights.exp()
     if absence is not None:
-        weights = compensated(weights, absence, step.is_present)
-    return step.finish(weights, step.means + unit * step.adjustment)
+        weights = _compensated(weights, absence, is_present)
+    # A relative adjustment is measured in the running mean loss.
+    unit = 1.0 if head.scale is None else _ratio(head.scale[0], head.level[1])
+    return weights, unit * (weights * head.constants[1]).sum()
 
 
 def _move_weights(step: "_Step", head: Dro, absence: Tensor | None) -> None:
     log_weights, is_present = head.log_weights, step.is_present
-    if absence is None:
+    if head.absence is None or absence is None:
         shares = torch.where(is_present, log_weights, -math.inf).softmax(0)
     else:
-        shares = compensated(log_weights.exp(), absence, is_present)
+        step.move(head.absence, absence)
+        shares = _compensated(log_weights.exp(), absence, is_present)
     mass = MEMORY * head.level[1] + (1.0 if absence is None else shares.sum())
     unit: Tensor | float = 1.0
     if head.scale is not None:
@@ -101,19 +114,16 @@ def _move_weights(step: "_Step", head: Dro, absence: Tensor | None) -> None:
     step.move(log_weights, moved)
 
 
-def next_absence(absence: Tensor, is_present: Tensor) -> Tensor:
-    """It stays exactly 0 for a group that is never absent."""
-    return ABSENCE_MEMORY * absence + (1 - ABSENCE_MEMORY) * (~is_present).to(absence.dtype)
+def _next_absence(head: Dro, is_present: Tensor) -> Tensor | None:
+    """None if this step compensates for nothing. It stays 0 for a group that is never absent."""
+    if head.absence is None or not head.is_training:
+        return None
+    return ABSENCE_MEMORY * head.absence + (1 - ABSENCE_MEMORY) * (~is_present).to(head.absence)
 
 
-def compensated(weights: Tensor, absence: Tensor, is_present: Tensor) -> Tensor:
+def _compensated(weights: Tensor, absence: Tensor, is_present: Tensor) -> Tensor:
     """Weights whose mean over the steps is `weights`, though each counts only when present."""
     return torch.where(is_present, weights / (1 - absence), 0)
-
-
-def loss_unit(scale: Tensor | None, level: Tensor) -> Tensor | float:
-    """The running mean loss, in which relative scores and their adjustment are measured."""
-    return 1.0 if scale is None else _ratio(scale[0], level[1])
 
 
 def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
@@ -122,19 +132,19 @@ def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
 
 def _cvar(totals: Tensor, head: Cvar) -> tuple[Tensor, Tensor]:
     step, running_loss, seen = _Step(totals, head), head.running_loss, head.seen
-    ranked_loss = running_loss.clone() if head.lagged else running_loss
+    lagged = _cvar_weights(head) if head.lagged else None
     if head.is_training:
         mixed = torch.where(seen > 0, MEMORY * running_loss + (1 - MEMORY) * step.means, step.means)
         step.move(running_loss, torch.where(step.is_present, mixed, running_loss))
         step.move(seen, torch.where(step.is_present, 1, seen))
-    return step.finish(cvar_weights(head.constants, ranked_loss, head.alpha), step.means)
+    return step.finish(_cvar_weights(head) if lagged is None else lagged, 0.0)
 
 
-def cvar_weights(constants: Tensor, running_loss: Tensor, alpha: float) -> Tensor:
+def _cvar_weights(head: Cvar) -> Tensor:
     """Fill the share `alpha` of the data from the worst group down; ties go to the lower id."""
-    order = torch.argsort(running_loss + constants[1], descending=True, stable=True)
-    sizes = constants[0][order]
-    budget = alpha * sizes.sum()
+    order = torch.argsort(head.running_loss + head.constants[1], descending=True, stable=True)
+    sizes = head.constants[0][order]
+    budget = head.alpha * sizes.sum()
     left = (budget - (sizes.cumsum(0) - sizes)).clamp(min=0)
     return torch.zeros_like(sizes).scatter(0, order, torch.minimum(sizes, left) / budget)
 
@@ -164,6 +174,6 @@ class _Step:
     def move(self, state: Tensor, new: Tensor) -> None:
         state.copy_(torch.where(self.is_usable, new, state))
 
-    def finish(self, weights: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
-        loss = torch.where(self.is_usable, (weights * losses).sum(), self.plain_loss)
+    def finish(self, weights: Tensor, constant: Tensor | float) -> tuple[Tensor, Tensor]:
+        loss = torch.where(self.is_usable, (weights * self.means).sum() + constant, self.plain_loss)
         return loss, torch.where(self.is_present, self.gradient_scale * weights / self.counts, 0)
