@@ -20,7 +20,7 @@ from robustops.evaluation.scoring import (
 )
 from robustops.evaluation.tallies import Tallies, Totals, check_same_classes
 from robustops.losses import row_functions
-from robustops.ops.elements import by_row, expanded, shapes_match
+from robustops.ops.elements import by_row, shapes_match
 from robustops.support import ranks
 from robustops.support.assertions import can_read
 from robustops.support.counts import as_counts
@@ -73,9 +73,7 @@ class GroupMetrics:
     ) -> None:
         own_index = row_functions.ignore_index_of(loss, -100)
         loss = plain_loss(loss)
-        if callable(loss):
-            loss = row_functions.unreduced(loss)
-        elif loss is not None and loss not in LOSS_NAMES:
+        if not callable(loss) and loss is not None and loss not in LOSS_NAMES:
             raise ValueError(f"loss must be one of {LOSS_NAMES} or a function, got {loss!r}")
         if own_index == -100:
             own_index = row_functions.ignore_index_of(loss, -100)
@@ -156,8 +154,8 @@ class GroupMetrics:
             are_last = True
         elif self._loss is None or len(shape) == 2:
             are_last = False
-        elif group is not None and group.shape == shape[:-1]:
-            are_last = expanded(group, shape).stride(-1) == 0 or shape[-1] == 1
+        elif group is not None and group.shape == (*shape[:-1], 1):
+            are_last = True
         else:
             are_last = shape[2:] == (1,)
         dimension = len(shape) - 1 if are_last else 1
@@ -231,8 +229,7 @@ def _for_rows(group: Tensor, rows: ScoredRows) -> Tensor:
     shape = rows.loss.shape
     # A position's classes make one row, and only where each output is a row can they share an id.
     if rows.is_decision or rows.label is None or shapes_match(group.shape, shape):
-        is_by_position = len(shape) > 2 and group.shape == (shape[0], 1, *shape[2:])
-        group = group.expand(shape) if is_by_position else by_row(group, shape)
+        group = by_row(group, shape)
     if group.shape == shape or group.shape == shape[:1]:
         return group
     raise ValueError(

@@ -19,6 +19,7 @@ from robustops.ops.step import run_step
 from robustops.support.assertions import checked_ids, require
 from robustops.support.dtypes import total_type
 
+type Ranks = dist.ProcessGroup | None
 type Labels = Tensor | Sequence[Tensor]
 # A criterion's `loss` and `ignore_index`, by which the rows in a target are found.
 type Reading = tuple[Function | str, int]
@@ -49,7 +50,7 @@ class SplitStep:
         declared: Declared,
         is_training: bool,
         ranks: int,
-        process_group: "dist.ProcessGroup | None",
+        process_group: Ranks,
     ) -> None:
         self.declared, self.is_training = declared, is_training
         self.ranks, self.process_group = ranks, process_group

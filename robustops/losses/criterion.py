@@ -8,7 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustops.losses.accumulation import Labels, Reading, SplitStep, count_rows, reduce_in_step
+from robustops.losses.accumulation import (
+    Labels,
+    Ranks,
+    Reading,
+    SplitStep,
+    count_rows,
+    reduce_in_step,
+)
 from robustops.losses.row_functions import (
     Function,
     ignore_index_of,
@@ -68,7 +75,7 @@ class Criterion(StateModule):
         *,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
-        process_group: "dist.ProcessGroup | None" = None,
+        process_group: Ranks = None,
         synchronize: bool = True,
     ) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ from typing import Any, override
 
 from torch import Tensor
 
-from robustops.losses.accumulation import Labels, SplitStep, reduce_in_step
+from robustops.losses.accumulation import Labels, Ranks, SplitStep, reduce_in_step
 from robustops.losses.criterion import Loss
 from robustops.losses.fused import FusedCriterion
 from robustops.ops import Operands
@@ -25,7 +25,7 @@ class ReducedLoss(FusedCriterion):
         pos_weight: Any,
         ignore_index: int,
         label_smoothing: float,
-        process_group: Any,
+        process_group: Ranks,
         synchronize: bool,
     ) -> None:
         check_reduction(reduction)
@@ -82,7 +82,7 @@ class CrossEntropyLoss(ReducedLoss):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         *,
-        process_group: Any = None,
+        process_group: Ranks = None,
         synchronize: bool = True,
     ) -> None:
         if size_average is not None or reduce is not None:

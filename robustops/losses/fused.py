@@ -4,7 +4,7 @@ from typing import Any, override
 
 from torch import Tensor
 
-from robustops.losses.accumulation import SplitStep
+from robustops.losses.accumulation import Ranks, SplitStep
 from robustops.losses.criterion import Criterion, Loss
 from robustops.losses.row_functions import ONE_OUTPUT_REMEDY
 from robustops.ops import Elements, Operands, Rows
@@ -36,7 +36,7 @@ class FusedCriterion(Criterion):
         pos_weight: Any,
         ignore_index: int,
         label_smoothing: float,
-        process_group: Any,
+        process_group: Ranks,
         synchronize: bool,
     ) -> None:
         if isinstance(loss, type):

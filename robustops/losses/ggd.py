@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from robustops.losses import optimizer_steps
-from robustops.losses.accumulation import Labels, Reading, SplitStep, reduce_in_step
+from robustops.losses.accumulation import Labels, Ranks, Reading, SplitStep, reduce_in_step
 from robustops.losses.criterion import Criterion
 from robustops.ops import Rows
 from robustops.ops.cross_entropy import check_reduction
@@ -69,7 +69,7 @@ class GGDLoss(Criterion):
         ignore_index: int | None = None,
         reduction: str | None = None,
         label_smoothing: float = 0.0,
-        process_group: Any = None,
+        process_group: Ranks = None,
         synchronize: bool | None = None,
     ) -> None:
         if base is not None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustops.losses.accumulation import Labels, SplitStep, check_seen
+from robustops.losses.accumulation import Labels, Ranks, SplitStep, check_seen
 from robustops.losses.criterion import Criterion, Loss
 from robustops.losses.fused import FusedCriterion
 from robustops.losses.row_functions import task_of
@@ -185,7 +185,7 @@ class GroupDROLoss(GroupCriterion):
         reference_loss: Any = None,
         smoothing: float | None = None,
         relative: bool | None = None,
-        process_group: Any = None,
+        process_group: Ranks = None,
         synchronize: bool = True,
         weight: Any = None,
         ignore_index: int = -100,
@@ -286,7 +286,7 @@ class GroupCVaRLoss(GroupCriterion):
         alpha: float = 0.2,
         adjustment: Any = 0.0,
         lagged: bool = False,
-        process_group: Any = None,
+        process_group: Ranks = None,
         synchronize: bool = True,
         weight: Any = None,
         ignore_index: int = -100,

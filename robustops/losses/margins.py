@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypedDict, Unpack, override
 
 from torch import Tensor
 
-from robustops.losses.accumulation import SplitStep
+from robustops.losses.accumulation import Ranks, SplitStep
 from robustops.losses.cross_entropy import ReducedLoss
 from robustops.ops import Operands, Rows
 from robustops.ops.checks import check_ids, check_tensor
@@ -25,7 +25,7 @@ class Options(TypedDict, total=False):
     ignore_index: int
     reduction: str
     label_smoothing: float
-    process_group: Any
+    process_group: Ranks
     synchronize: bool
 
 
@@ -76,7 +76,7 @@ class PairwiseMarginLoss(ReducedLoss):
         weight: Any = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
-        process_group: Any = None,
+        process_group: Ranks = None,
         synchronize: bool = True,
     ) -> None:
         options = ignore_index, label_smoothing, process_group, synchronize
@@ -219,7 +219,7 @@ class LogitAdjustedLoss(ReducedLoss):
         weight: Any = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
-        process_group: Any = None,
+        process_group: Ranks = None,
         synchronize: bool = True,
     ) -> None:
         options = ignore_index, label_smoothing, process_group, synchronize
@@ -251,8 +251,11 @@ def prior_offset(
 ) -> Tensor:
     """The `logit_offset` that adds logit adjustment to any loss here.
 
-    That is tau log(pi), or under a sigmoid each label's tau log(positives / negatives). The
-    arguments are those of `LogitAdjustedLoss`.
+    That is tau log(pi), or under a sigmoid each label's tau log(positives / negatives). It is a
+    float64 vector.
+
+    Args:
+        class_counts, tau, loss: As in `LogitAdjustedLoss`.
 
     Example:
         >>> prior_offset([3, 1]).exp()

@@ -36,8 +36,12 @@ def adjust_logits(
 ) -> Tensor:
     """z - tau log(pi), for a model trained with the plain loss. Classes are dimension 1.
 
-    Under a sigmoid it is z - tau log(positives / negatives). The arguments are those of
-    `LogitAdjustedLoss`. Half-precision logits give float32.
+    Under a sigmoid it is z - tau log(positives / negatives). The result has the shape of the
+    logits, and is float32 for half-precision ones.
+
+    Args:
+        logits: The raw logits z, (N, C, ...).
+        class_counts, tau, loss: As in `LogitAdjustedLoss`.
 
     Example:
         >>> adjust_logits(torch.tensor([[1.0, 0.0]]), [99, 1]).argmax(1)
@@ -51,8 +55,11 @@ def adjust_logits(
 def normalize_logits(logits: Tensor, classes: Any, tau: float = 1.0) -> Tensor:
     """The weight-normalisation baseline: z_k / nu_k^tau.
 
-    `classes` is the classifier's (C, ...) weight, which makes nu the norm of each class's row, or
-    the (C,) class counts, which make nu the class frequencies.
+    Args:
+        logits: The raw logits z, (N, C, ...), whose shape the result has.
+        classes: The classifier's (C, ...) weight, which makes nu the norm of each class's row, or
+            the (C,) class counts, which make nu the class frequencies.
+        tau: The exponent; 0 changes nothing.
 
     Example:
         >>> normalize_logits(torch.ones(1, 2), torch.tensor([[3.0, 4.0], [0.0, 2.0]]))

@@ -1,6 +1,5 @@
 """Gets each row's loss from a user's function or from a torch loss."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -69,18 +68,6 @@ def option(loss: object, name: str, default: Any = None) -> Any:
 def class_weights_of(loss: Function | str) -> Tensor | None:
     """The weights by whose sum over the rows this loss's own mean would divide."""
     return option(loss, "weight") if task_of(loss) == "classes" else None
-
-
-def unreduced(loss: Function) -> Function:
-    """The loss with `reduction="none"`, if it has that option. The user's object is unchanged."""
-    if isinstance(getattr(loss, "reduction", None), str):
-        copied: Any = copy.copy(loss)
-        copied.reduction = "none"
-        return copied
-    function = loss.func if isinstance(loss, partial) else loss
-    if inspect.isfunction(function) and "reduction" in inspect.signature(function).parameters:
-        return partial(loss, reduction="none")  # type: ignore[call-arg]
-    return loss
 
 
 def ignore_index_of(loss: object, default: int) -> int:

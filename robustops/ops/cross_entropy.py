@@ -43,6 +43,9 @@ def cross_entropy(
         overwrite_logits: Let the backward pass write the gradient over the logits, which saves
             their size in memory and leaves them undefined. It acts in eager mode only.
 
+    Returns:
+        A scalar, or with "none" a loss for each row, in the shape of class ids.
+
     Example:
         >>> cross_entropy(torch.zeros(8, 4), torch.zeros(8, dtype=torch.long))
         tensor(1.3863)
@@ -72,9 +75,18 @@ def group_cross_entropy(
 ) -> GroupLoss:
     """Each group's summed loss, row count and mean loss, in one pass over the logits.
 
-    `group` has one id per row, or one per sample when a sample has many rows. The last three
-    options are those of `debiased_cross_entropy`, and the others those of `cross_entropy`. A class
-    weight multiplies a row's loss and leaves the count alone.
+    A class weight multiplies a row's loss and leaves the count alone.
+
+    Args:
+        input, target: As in `cross_entropy`.
+        group: One id per row, or (N,) with one per sample.
+        num_groups: The number of groups, G.
+        weight, ignore_index, label_smoothing, sample_weight, logit_offset, target_margin,
+            overwrite_logits: As in `cross_entropy`.
+        bias_logits, prior, curriculum: As in `debiased_cross_entropy`.
+
+    Returns:
+        A `GroupLoss` of three (G,) tensors.
 
     Example:
         >>> ids = torch.tensor([0, 0, 2])

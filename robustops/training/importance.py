@@ -7,6 +7,7 @@ from torch import Tensor
 
 from robustops.losses.accumulation import (
     Labels,
+    Ranks,
     SplitStep,
     count_rows,
     refuse_learned_divisor,
@@ -60,7 +61,7 @@ class ImportanceWeightedLoss(ReducedLoss):
         weight: Any = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
-        process_group: Any = None,
+        process_group: Ranks = None,
         synchronize: bool = True,
     ) -> None:
         options = ignore_index, label_smoothing, process_group, synchronize

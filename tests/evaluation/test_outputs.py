@@ -87,7 +87,7 @@ def test_the_default_refuses_probabilities_and_believes_a_named_loss():
 def tokens(outputs, lengths=(5, 6, 1, 4)):
     torch.manual_seed(0)
     return [
-        (torch.randn(8, n, outputs), torch.rand(8, n, outputs).round(), torch.randint(2, (8, n)))
+        (torch.randn(8, n, outputs), torch.rand(8, n, outputs).round(), torch.randint(2, (8, n, 1)))
         for n in lengths
     ]
 

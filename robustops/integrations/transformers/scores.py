@@ -14,13 +14,11 @@ from robustops.integrations.transformers.batches import EXAMPLE_KEY
 from robustops.integrations.transformers.groups import GroupNames
 from robustops.integrations.transformers.objective import ModelPass
 from robustops.losses.group_dro import GroupCriterion
-from robustops.losses.row_functions import unreduced
 
 
 def plain_loss(criterion: GroupCriterion, found: ModelPass) -> Tensor:
     """The mean over the batch's labelled rows, whatever their groups."""
-    loss = unreduced(criterion.loss) if callable(criterion.loss) else criterion.loss
-    rows = score_rows(found.logits, found.target, loss, criterion.ignore_index)
+    rows = score_rows(found.logits, found.target, criterion.loss, criterion.ignore_index)
     return (rows.loss if rows.counted is None else rows.loss[rows.counted]).mean()
 
 
