@@ -52,9 +52,9 @@ def accumulate(
         ValueError: the function is no such mean, as with a sum or class weights inside a `lambda`.
 
     >>> logits, target = torch.randn(8, 3), torch.randint(3, (8,))
-    >>> with accumulate(F.cross_entropy, target.split([1, 7])) as share:
+    >>> with accumulate(nn.functional.cross_entropy, target.split([1, 7])) as share:
     ...     loss = share(logits[:1], target[:1]) + share(logits[1:], target[1:])
-    >>> torch.allclose(loss, F.cross_entropy(logits, target))
+    >>> torch.allclose(loss, nn.functional.cross_entropy(logits, target))
     True
     """
     if hasattr(criterion, "accumulate") and getattr(criterion, "splits_its_steps", True):
