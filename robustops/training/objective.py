@@ -123,9 +123,12 @@ class Objective:
         """Each row's loss under a function of the user's; cross-entropy for class ids."""
         if not (target.is_floating_point() or is_elementwise(output, target)):
             return cross_entropy(output, target, ignore_index=self.ignore_index, reduction="none")
+        rows = output.unsqueeze(1), target.unsqueeze(1)
         try:
-            return torch.vmap(self.criterion)(output.unsqueeze(1), target.unsqueeze(1))
+            return torch.vmap(self.criterion)(*rows)
         except RuntimeError as error:
+            if not target.is_floating_point():  # vmap cannot follow a mask of ignored labels
+                return torch.stack(list(map(self.criterion, *rows)))
             error.add_note(
                 "Validation applies the criterion to each row through torch.vmap. If it cannot "
                 "run so, pass val_loss=, a function that gives each row's loss."

@@ -95,6 +95,19 @@ def test_a_function_that_is_binary_cross_entropy_has_its_accuracy(last, criterio
     assert result.loss == pytest.approx(criterion(output, target).item(), rel=1e-5)
 
 
+def test_a_function_may_mask_its_ignored_labels():
+    def criterion(output, target):
+        kept = target != -100
+        return F.binary_cross_entropy_with_logits(output[kept, 0], target[kept].float())
+
+    target = (INPUT[:, 0] > 0).long().masked_fill(CLASS == 0, -100)
+    trainer = build(linear(), criterion)
+    result = trainer.fit([(INPUT, target)], [(INPUT, target)], epochs=2).result
+    output = trainer.model(INPUT)
+    assert result.accuracy == ((output[:, 0] > 0) == target)[CLASS != 0].double().mean()
+    assert result.loss == pytest.approx(criterion(output, target).item())
+
+
 @pytest.mark.parametrize("outputs", [1, 3])
 @pytest.mark.parametrize("most", [1, 9])
 def test_another_function_of_whole_numbers_is_selected_by_its_loss(outputs, most):
