@@ -9,18 +9,11 @@ from torch import Tensor
 
 from robustops.data.batches import as_labels
 from robustops.data.groups import Names, as_names
+from robustops.evaluation.axes import groups_for, label_axis, label_classes
 from robustops.evaluation.results import Evaluation
-from robustops.evaluation.scoring import (
-    LOSS_NAMES,
-    RowLoss,
-    ScoredRows,
-    by_label,
-    plain_loss,
-    score_rows,
-)
+from robustops.evaluation.scoring import LOSS_NAMES, RowLoss, ScoredRows, plain_loss, score_rows
 from robustops.evaluation.tallies import Tallies, Totals, check_same_classes
 from robustops.losses import row_functions
-from robustops.ops.elements import by_row, shapes_match
 from robustops.support import ranks
 from robustops.support.assertions import can_read
 from robustops.support.counts import as_counts
@@ -131,7 +124,8 @@ class GroupMetrics:
         if self._has_groups not in (None, group is not None):
             raise ValueError("group was given with some batches and not with others")
         ids = None if group is None else as_labels(group, "group", output.device)
-        row_ids = None if ids is None else _for_rows(ids, rows)
+        is_elementwise = rows.is_decision or rows.label is None
+        row_ids = None if ids is None else groups_for(ids, rows.loss.shape, is_elementwise)
         rows, num_labels = self._labelled(rows, ids) if rows.is_decision else (rows, 0)
         for count, earlier in self._tallies.items():
             if not (count and num_labels):
@@ -146,23 +140,14 @@ class GroupMetrics:
     def _labelled(self, rows: ScoredRows, group: Tensor | None) -> tuple[ScoredRows, int]:
         """Decisions with two classes for each of their labels, and the number of those."""
         shape = rows.loss.shape
-        if len(shape) == 1:
+        if len(shape) == 1 or rows.label is None:
             return rows, 1
-        if self._class_names is not None and len(self._class_names) == shape[1] != shape[-1]:
-            are_last = False
-        elif self._class_names is not None and len(self._class_names) == shape[-1] != shape[1]:
-            are_last = True
-        elif self._loss is None or len(shape) == 2:
-            are_last = False
-        elif group is not None and group.shape == (*shape[:-1], 1):
-            are_last = True
-        else:
-            are_last = shape[2:] == (1,)
-        dimension = len(shape) - 1 if are_last else 1
-        count = shape[dimension]
+        num_names = 0 if self._class_names is None else len(self._class_names)
+        axis = 1 if self._loss is None else label_axis(shape, group, num_names)
+        count = shape[axis]
         if count == 1 or (self._tallies and count not in self._tallies):
             return rows, 1
-        return by_label(rows, dimension), count
+        return rows._replace(label=label_classes(rows.label, axis), num_classes=2 * count), count
 
     def _note_extremes(self, low: Tensor, high: Tensor) -> None:
         if self._extremes is not None:
@@ -222,20 +207,6 @@ class GroupMetrics:
             train_counts=self._train_counts,
             num_labels=num_labels,
         )
-
-
-def _for_rows(group: Tensor, rows: ScoredRows) -> Tensor:
-    """The ids, if they are one per sample, and otherwise with one for each row."""
-    shape = rows.loss.shape
-    # A position's classes make one row, and only where each output is a row can they share an id.
-    if rows.is_decision or rows.label is None or shapes_match(group.shape, shape):
-        group = by_row(group, shape)
-    if group.shape == shape or group.shape == shape[:1]:
-        return group
-    raise ValueError(
-        f"group must have one id per sample, {tuple(shape[:1])}, per position or per row, "
-        f"{tuple(shape)}; got shape {tuple(group.shape)}"
-    )
 
 
 def _names(given: Names | None, size: int, kind: str) -> list[str]:

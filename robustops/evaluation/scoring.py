@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from robustops.evaluation.axes import with_outputs_axis
 from robustops.losses import Criterion, row_functions
 from robustops.ops.cross_entropy import cross_entropy
-from robustops.ops.elements import along, expanded, like_input
+from robustops.ops.elements import expanded, like_input
 from robustops.support.assertions import can_read, require
 
 LOSS_NAMES = ("softmax", "sigmoid", "squared", "vqa")
@@ -165,7 +166,7 @@ def _decisions_if_binary(
     the output holds logits or probabilities. Otherwise the scores are NaN. No GPU waits for this.
     """
     try:
-        losses = expanded(losses, output.shape)
+        losses = expanded(with_outputs_axis(losses, output.shape), output.shape)
     except RuntimeError:
         raise _not_one_per_row(losses, output) from None
     target = _like(output, target)
@@ -195,15 +196,6 @@ def _not_one_per_row(losses: Tensor, rows: Tensor) -> ValueError:
         f"loss must return one value per row, {tuple(rows.shape)}, "
         f"but returned the shape {tuple(losses.shape)}"
     )
-
-
-def by_label(rows: ScoredRows, dimension: int) -> ScoredRows:
-    """Give label k along `dimension` two classes of its own: 2k, no, and 2k + 1, yes."""
-    assert rows.label is not None
-    size = 2 * rows.loss.shape[dimension]
-    negatives = torch.arange(0, size, 2, dtype=torch.int32, device=rows.loss.device)
-    label = along(negatives, dimension, rows.loss.shape) + rows.label
-    return rows._replace(label=label, num_classes=size)
 
 
 def _top(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -108,8 +108,7 @@ def test_groups_by_sample_position_or_row(loss, labels):
     for shape in [(10, 1, 1), (10, 1, 4), (10, labels, 4)]:
         group = torch.randint(2, shape)
         expected = [losses[group.expand_as(losses) == g].mean().item() for g in range(2)]
-        ids = group if labels > 1 and shape == (10, 1, 4) else group.squeeze()
-        result = measure(output, target, ids, loss=loss)
+        result = measure(output, target, group.squeeze(), loss=loss)
         assert result.group_loss.tolist() == pytest.approx(expected)
 
 

@@ -87,7 +87,7 @@ def test_the_default_refuses_probabilities_and_believes_a_named_loss():
 def tokens(outputs, lengths=(5, 6, 1, 4)):
     torch.manual_seed(0)
     return [
-        (torch.randn(8, n, outputs), torch.rand(8, n, outputs).round(), torch.randint(2, (8, n, 1)))
+        (torch.randn(8, n, outputs), torch.rand(8, n, outputs).round(), torch.randint(2, (8, n)))
         for n in lengths
     ]
 
@@ -147,3 +147,15 @@ def test_a_pickled_metric_goes_on():
     metrics = pickle.loads(pickle.dumps(metrics))
     metrics.update(LOGITS[100:, 0], LABELS[100:, 0], GROUP[100:])
     assert str(metrics.compute()) == str(measure(LOGITS[:, 0], LABELS[:, 0], GROUP))
+
+
+@pytest.mark.parametrize("loss", ["sigmoid", "squared"])
+def test_as_many_tokens_as_outputs(loss):
+    batches = tokens(3, (3, 5, 3))
+    expected = evaluate(nn.Identity(), as_samples(batches), loss=loss)
+    for axis, lay in ((2, lambda x: x), (1, lambda x: x.transpose(1, 2))):
+        laid = [(lay(output), lay(y), group.unsqueeze(axis)) for output, y, group in batches]
+        result = evaluate(nn.Identity(), laid, loss=loss)
+        assert (str(result), result.table("class")) == (str(expected), expected.table("class"))
+    with pytest.raises(ValueError, match="unsqueeze"):
+        evaluate(nn.Identity(), batches, loss=loss)
