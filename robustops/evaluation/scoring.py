@@ -165,29 +165,32 @@ def _decisions_if_binary(
     Only losses that equal binary cross-entropy, or its mean over a sample or a position, show that
     the output holds logits or probabilities. Otherwise the scores are NaN. No GPU waits for this.
     """
-    try:
-        losses = expanded(with_outputs_axis(losses, output.shape), output.shape)
-    except RuntimeError:
-        raise _not_one_per_row(losses, output) from None
+    shared = []
+    if losses.shape != output.shape:
+        try:
+            losses = expanded(with_outputs_axis(losses, output.shape), output.shape)
+        except RuntimeError:
+            raise _not_one_per_row(losses, output) from None
+        shared = [axis for axis in range(1, losses.ndim) if losses.stride(axis) == 0]
     target = _like(output, target)
-    counted, is_positive = target != ignore_index, target == 1
-    is_binary = (is_positive | (target == 0) | ~counted).all()
-    shared = [axis for axis in range(1, losses.ndim) if losses.stride(axis) == 0]
-    likelihood = (-_widened(losses)).exp()
+    counted, is_positive = target != ignore_index, target.bool()
     tolerance = _BFLOAT16_TOLERANCE if losses.dtype == torch.bfloat16 else _BCE_TOLERANCE
+    # A NaN is no match, except for a NaN output, whose comparisons are all false.
+    given, is_unfit = losses.neg().exp().nan_to_num_(2.0), target != is_positive
 
-    def equals(bce: Tensor) -> Tensor:
-        bce = bce.where(counted, torch.nan)
-        bce = bce.nanmean(shared, keepdim=True) if shared else bce
-        is_close = ((-bce).exp() - likelihood).abs() <= tolerance
-        return is_binary & (is_close | ~counted | (output.isnan() & losses.isnan())).all()
+    def differs(likelihood: Tensor, is_unfit: Tensor) -> Tensor:
+        if shared:
+            likelihood = likelihood.log().where(counted, torch.nan).nanmean(shared, True).exp()
+        return ((((likelihood - given).abs_() > tolerance) | is_unfit) & counted).any()
 
-    are_logits = equals(F.softplus(torch.where(is_positive, -output, output)))
-    are_probabilities = equals(-torch.where(is_positive, output, 1 - output).log())
-    are_probabilities &= ~(((output < 0) | (output > 1)) & counted).any()
-    threshold = 0.5 * are_probabilities
-    is_right = torch.where(is_positive, output > threshold, output <= threshold)
-    score = torch.where(are_logits | are_probabilities, is_right.float(), torch.nan)
+    no_logits = differs(torch.where(is_positive, output, -output).sigmoid_(), is_unfit)
+    score = torch.where(is_positive, output > 0, output <= 0).float()
+    is_inside = output.clamp(0, 1) == output
+    if not can_read(no_logits) or no_logits or is_inside.all():
+        is_unfit |= ~(is_inside | output.isnan())
+        no_probabilities = differs(torch.where(is_positive, output, 1 - output), is_unfit)
+        at_half = torch.where(is_positive, output > 0.5, output <= 0.5)
+        score = torch.where(no_probabilities, score.masked_fill_(no_logits, torch.nan), at_half)
     return ScoredRows(losses, score, is_positive, counted, 2, is_decision=True)
 
 
@@ -216,10 +219,12 @@ def _picked(values: Tensor, places: Tensor) -> Tensor:
 def _like(output: Tensor, target: Tensor) -> Tensor:
     """The target in the output's shape, and in a type that holds both."""
     target = like_input(_widened(target), output)
-    return target.to(torch.promote_types(target.dtype, output.dtype))
+    return target.double() if output.dtype == torch.float64 else target
 
 
 def _widened(values: Tensor) -> Tensor:
+    if values.dtype == torch.float32:
+        return values
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
