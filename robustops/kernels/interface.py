@@ -112,7 +112,8 @@ class Elements(NamedTuple):
     def settings(self) -> tuple[Any, ...]:
         return self[7:]
 
-    planned_settings = settings
+    def planned_settings(self) -> tuple[Any, ...]:
+        return self[7:]
 
     @classmethod
     def assemble(cls, tensors: Sequence[Any], settings: Sequence[Any]) -> Self:

@@ -75,7 +75,8 @@ class Family:
     def output(self, batch: Operands) -> Tensor:
         """The rows' losses, or with groups their totals."""
         saves = torch.is_grad_enabled() and batch.input.requires_grad
-        return self.forward_op(*self.arguments(batch), saves)[0]
+        output: Tensor = self.forward_op(*self.arguments(batch), saves)[0]
+        return output
 
     def checked(self, arguments: tuple[Any, ...]) -> Any:
         batch = self.check(self._batch(arguments))
@@ -162,7 +163,8 @@ def input_gradient(
     if way is Route.REGISTERED:
         upstream = upstream if coefficient is None else upstream * coefficient
         upstream = upstream.expand(upstream_shape(batch))
-        return family.backward_op(*family.arguments(batch), saved, upstream)
+        gradient: Tensor = family.backward_op(*family.arguments(batch), saved, upstream)
+        return gradient
     # The derivative of sgn, and so the second of abs, is a zero tensor without memory.
     if upstream.is_neg() or is_zero_tensor(upstream):
         upstream = upstream.clone()

@@ -24,7 +24,7 @@ def can_overwrite(logits: Tensor) -> bool:
 
 def spare_memory(batch: Operands) -> Tensor | None:
     """The input's memory, unless the backward pass reads another tensor there."""
-    logits, *others = batch.tensors()
+    logits, others = batch.input, batch.tensors()[1:]
     if may_overlap_itself(logits) or any(
         other is not None and may_overlap(logits, other) for other in others
     ):

@@ -55,7 +55,8 @@ def run_small_step(batch: Operands, head: Any) -> Tensor:
         isinstance(head, Dro) and head.absence is not None,
         needs_gradient,
     )
-    return _WithGradient.apply(input, loss, gradient) if needs_gradient else loss
+    result: Tensor = _WithGradient.apply(input, loss, gradient) if needs_gradient else loss
+    return result
 
 
 class _WithGradient(torch.autograd.Function):
