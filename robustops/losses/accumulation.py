@@ -104,11 +104,12 @@ def reduce_in_step(
         return reduce_rows(batch, reduction, overwrite)
     if reduction == "sum":
         return reduce_rows(batch, reduction, overwrite) * split.ranks
-    refuse_learned_divisor(batch)
-    return run_step(batch, split.share_of(batch, is_recorded), overwrite)
+    _refuse_learned_divisor(batch)
+    share: Tensor = run_step(batch, split.share_of(batch, is_recorded), overwrite)
+    return share
 
 
-def refuse_learned_divisor(batch: Operands) -> None:
+def _refuse_learned_divisor(batch: Operands) -> None:
     if not isinstance(batch, Rows) or batch.weight is None:
         return
     if batch.counts_weights and not batch.is_soft() and batch.weight.requires_grad:

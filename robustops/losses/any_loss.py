@@ -160,6 +160,6 @@ def _divisor(criterion: Any, target: Tensor) -> Tensor:
 def _with_reduction(criterion: Any, reduction: str) -> LossFunction:
     if not isinstance(criterion, nn.Module):
         return partial(criterion, reduction=reduction)
-    changed: Any = copy.copy(criterion)
-    changed.reduction = reduction
+    changed = copy.copy(criterion)
+    vars(changed)["reduction"] = reduction
     return changed

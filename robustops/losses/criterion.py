@@ -85,7 +85,7 @@ class Criterion(StateModule):
                 f"{type(self).__name__} has a method `loss`, but that attribute says what a row's "
                 "loss is; rename the method"
             )
-        self.loss: Any = self.row_losses if self._has_row_losses() else "softmax"
+        self.loss: Loss = self.row_losses if self._has_row_losses() else "softmax"
         self.weight = self._keep_vector(weight, "weight")
         self.ignore_index = ignore_index
         self.label_smoothing = label_smoothing

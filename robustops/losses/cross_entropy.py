@@ -14,8 +14,8 @@ from robustops.ops.cross_entropy import check_reduction
 class ReducedLoss(FusedCriterion):
     """A loss with a `reduction`. Outside `accumulate` each rank reduces its own rows."""
 
-    _constants = ("pos_weight",)
-    _settings = ("reduction", "pos_weight")
+    _constants: tuple[str, ...] = ("pos_weight",)
+    _settings: tuple[str, ...] = ("reduction", "pos_weight")
 
     def __init__(
         self,

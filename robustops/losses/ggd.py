@@ -90,8 +90,8 @@ class GGDLoss(Criterion):
         if start and total_steps is None:
             raise ValueError("start needs total_steps")
         self.total_steps, self.start = total_steps, start
-        self.loss = activation or getattr(base, "loss", "softmax")
-        self.is_binary = is_sigmoid(self.loss)
+        self.is_binary = is_sigmoid(activation or ("softmax" if base is None else str(base.loss)))
+        self.loss = "sigmoid" if self.is_binary else "softmax"
         self.base = base
         self.uses_groups = base is not None and base.uses_groups
         self.step = torch.zeros((), dtype=torch.int64, device="cpu")
@@ -187,7 +187,8 @@ class GGDLoss(Criterion):
         if self.base is None:
             on_device, on_host = split_curriculum(curriculum)
             vectors = own_weight, sample_weight, logit_offset, target_margin
-            rows = Rows(input, target, None, *vectors, prior, on_device, fixed, *settings, on_host)
+            fields = *vectors, prior, on_device, fixed, *settings, on_host
+            rows = Rows(input, target, None, *fields)
             loss = reduce_in_step(rows, reduction or self.reduction, split, overwrite_logits)
         else:
             options: dict[str, object] = {

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robustops.losses.accumulation import Labels, Ranks, SplitStep, check_seen
+from robustops.losses.accumulation import Labels, Ranks, SplitStep, check_seen, reduce_in_step
 from robustops.losses.criterion import Criterion, Loss
 from robustops.losses.fused import FusedCriterion
 from robustops.losses.row_functions import task_of
@@ -96,13 +96,14 @@ class GroupCriterion(FusedCriterion):
         if reduction is not None:
             raise TypeError(f"{type(self).__name__} takes no reduction: it weights the groups")
         if split is not None:
-            return run_step(batch, split.share_of(batch), overwrite)
+            return reduce_in_step(batch, "mean", split, overwrite)
         is_training = self._is_training()
         ranks = self._ranks(is_training)
         exchange = partial(dist.all_reduce, group=self.process_group) if ranks > 1 else None
         # DDP and FSDP average the ranks' gradients, which the number of ranks undoes.
         head = self._head(is_training, self.lagged, float(ranks))
-        return run_step(batch, head, overwrite, exchange)
+        loss: Tensor = run_step(batch, head, overwrite, exchange)
+        return loss
 
     @override
     def _begin_split(

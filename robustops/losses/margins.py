@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypedDict, Unpack, override
 from torch import Tensor
 
 from robustops.losses.accumulation import Ranks, SplitStep
+from robustops.losses.criterion import Loss
 from robustops.losses.cross_entropy import ReducedLoss
 from robustops.ops import Operands, Rows
 from robustops.ops.checks import check_ids, check_tensor
@@ -267,7 +268,7 @@ def prior_offset(
     return _check_tau(tau) * offset
 
 
-def check_offset(logits: Tensor, offset: Tensor, loss: str) -> None:
+def check_offset(logits: Tensor, offset: Tensor, loss: Loss) -> None:
     """One label's counts serve for any shape, as for a mask of pixels."""
     size = offset.shape[0]
     if loss == "softmax":

@@ -118,7 +118,7 @@ class StateModule(nn.Module):
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch.load may have put the tensors on another device.
-        super().__setstate__({**state, "_device": None, "_sources": {}})
+        super().__setstate__({**state, "_device": None, "_sources": {}})  # type: ignore[no-untyped-call]
 
     @override
     def _replicate_for_data_parallel(self) -> Any:
@@ -127,7 +127,7 @@ class StateModule(nn.Module):
                 f"nn.DataParallel would drop the state of {type(self).__name__} after each step; "
                 "keep the criterion outside the model, or use DistributedDataParallel"
             )
-        replica: Any = super()._replicate_for_data_parallel()
+        replica: Any = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
         replica._sources = {}
         return replica
 
@@ -150,7 +150,7 @@ class StateModule(nn.Module):
             destination[prefix + name] = tensor.detach()
 
     @override
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         # First, because it runs the pre-hooks, which may rename keys.
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         missing_keys, unexpected_keys, errors = arguments[2:5]

@@ -15,7 +15,7 @@ _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, tor
 _WIDE_UNSIGNED_TYPES = (torch.uint16, torch.uint32, torch.uint64)
 
 
-def check_num_groups(num_groups: Any) -> int:
+def check_num_groups(num_groups: object) -> int:
     num_groups = as_integer(num_groups, "num_groups")
     if not 1 <= num_groups <= MAX_GROUPS:
         raise ValueError(f"num_groups must be in [1, {MAX_GROUPS}], got {num_groups}")
@@ -31,7 +31,7 @@ def check_grouping(num_groups: Any, group: Tensor | None) -> int:
     return as_integer(num_groups, "num_groups")
 
 
-def check_tensor(tensor: Any, name: str, device: torch.device | None = None) -> Tensor:
+def check_tensor(tensor: object, name: str, device: torch.device | None = None) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -41,7 +41,7 @@ def check_tensor(tensor: Any, name: str, device: torch.device | None = None) -> 
     return tensor
 
 
-def check_floats(tensor: Any, name: str, device: torch.device | None = None) -> Tensor:
+def check_floats(tensor: object, name: str, device: torch.device | None = None) -> Tensor:
     tensor = check_tensor(tensor, name, device)
     if tensor.dtype not in FLOAT_TYPES:
         raise TypeError(f"{name} must be float64, float32, bfloat16 or float16, not {tensor.dtype}")
@@ -96,11 +96,12 @@ def check_per_row(tensor: Tensor, name: str, row_shape: Sequence[int]) -> Tensor
 
 
 def check_exact(
-    tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    given: object, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> None:
     """For a tensor that our own code makes, but that a user could have replaced."""
+    tensor = check_tensor(given, name)
     if (
-        check_tensor(tensor, name).dtype is not dtype
+        tensor.dtype is not dtype
         or tensor.shape != shape
         or tensor.device != device
         or not tensor.is_contiguous()

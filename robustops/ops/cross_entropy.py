@@ -52,7 +52,8 @@ def cross_entropy(
     """
     vectors = weight, sample_weight, logit_offset, target_margin
     settings = int(reduction != "none"), ignore_index, label_smoothing, 1.0, False
-    rows = Rows(input, target, None, *vectors, None, None, (), *settings, reduction == "mean")
+    options = *vectors, None, None, (), *settings, reduction == "mean"
+    rows = Rows(input, target, None, *options)
     return reduce_rows(rows, reduction, overwrite_logits)
 
 
@@ -100,7 +101,8 @@ def group_cross_entropy(
     vectors = weight, sample_weight, logit_offset, target_margin
     debias = prior, on_device, as_chain(bias_logits)
     settings = check_num_groups(num_groups), ignore_index, label_smoothing, 1.0, False, False
-    rows = Rows(input, target, group, *vectors, *debias, *settings, on_host)
+    options = *vectors, *debias, *settings, on_host
+    rows = Rows(input, target, group, *options)
     return GroupLoss(*run_step(rows, Output.GROUPS, overwrite_logits))
 
 
@@ -108,8 +110,10 @@ def reduce_rows(batch: Operands, reduction: str, overwrite: bool = False) -> Ten
     """One of torch's reductions of a batch without groups: `num_groups` is 0 for "none", else 1."""
     if reduction != "none":
         check_reduction(reduction)
-        return run_step(batch, _TOTALS[reduction], overwrite)
-    losses, shape = run_step(batch, Output.ROWS, overwrite), batch.input.shape
+        loss: Tensor = run_step(batch, _TOTALS[reduction], overwrite)
+        return loss
+    losses: Tensor = run_step(batch, Output.ROWS, overwrite)
+    shape = batch.input.shape
     if isinstance(batch, Rows):
         shape = shape[:1] + shape[2:] if len(shape) > 1 else shape[:0]
     return losses if losses.ndim == len(shape) else losses.view(shape)

@@ -73,6 +73,7 @@ def pseudo_labels(
         )
     )
     way = route(rows.tensors())
+    labels: Tensor
     if way is Route.REGISTERED:
         labels = _PSEUDO_LABELS(*CROSS_ENTROPY.arguments(rows))
     else:
@@ -117,7 +118,8 @@ def debiased_cross_entropy(
     vectors = weight, sample_weight, logit_offset, target_margin
     debias = prior, on_device, as_chain(bias_logits)
     settings = int(reduction != "none"), ignore_index, label_smoothing, 1.0, False, False
-    rows = Rows(input, as_scores(target, input, False), None, *vectors, *debias, *settings, on_host)
+    options = *vectors, *debias, *settings, on_host
+    rows = Rows(input, as_scores(target, input, False), None, *options)
     return reduce_rows(rows, reduction, overwrite_logits)
 
 
@@ -153,8 +155,8 @@ def debiased_binary_cross_entropy(
     target = as_scores(target, input, True)
     if isinstance(target, Tensor) and can_read(target) and target.ndim > 1 and target.numel():
         check_scores(target[: 1 + _MOST_CHECKED_SCORES * len(target) // target.numel()])
-    rows = Rows(input, target, None, *vectors, *debias, *settings, on_host)
-    return reduce_rows(rows, reduction, overwrite_logits)
+    options = *vectors, *debias, *settings, on_host
+    return reduce_rows(Rows(input, target, None, *options), reduction, overwrite_logits)
 
 
 def is_sigmoid(activation: str) -> bool:
@@ -188,6 +190,8 @@ def check_scores(target: Tensor) -> None:
     if not (isinstance(target, Tensor) and target.is_floating_point() and target.numel()):
         return
     lowest, highest = target.detach().aminmax()
+    if can_read(target) and lowest.item() >= 0 and highest.item() <= 1:
+        return
     require(
         ~((lowest < 0) | (highest > 1)),
         "target must hold scores in [0, 1]. To ignore missing labels, give GGDLoss a base whose "

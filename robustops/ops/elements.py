@@ -35,12 +35,15 @@ def check_elements(batch: Elements) -> Elements:
     for field, vector, repeat in zip(_VECTORS, batch[4:7], batch[10:], strict=True):
         if vector is not None:
             _check_cycle(checks.check_floats(vector, field, device), repeat, field)
+    vectors = [None if each is None else each.resolve_neg().contiguous() for each in batch[4:7]]
     return Elements(
         checks.flatten_rows(input, name, shape).contiguous(),
         group,
         mask,
         target,
-        *(None if vector is None else vector.resolve_neg().contiguous() for vector in batch[4:7]),
+        vectors[0],
+        vectors[1],
+        vectors[2],
         checks.check_grouping(batch.num_groups, group),
         batch.is_sigmoid,
         as_integer(batch.ignore_index, "ignore_index"),
@@ -125,6 +128,7 @@ def weighted(batch: Elements, weight: Any, sample_weight: Any) -> Elements:
     factors = weight if weight is None else checks.check_numbers(weight, "weight", input)
     if sample_weight is not None:
         factors = times_sample_weight(factors, sample_weight, input, input.shape)
+    assert factors is not None
     vector, repeat = as_cycle(factors, input.shape, "sample_weight" if weight is None else "weight")
     return batch._replace(sample_weight=vector, sample_weight_repeat=repeat)
 

@@ -1,6 +1,6 @@
 """Heads on totals that no fused launch has finished, and the ops of the two that hold state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 from torch.utils.module_tracker import ModuleTracker
 
 from robustops import kernels
-from robustops.kernels.interface import Cvar, Dro, Head, Output, Share, Total
+from robustops.kernels.interface import Cvar, Dro, Head, Output, Share, Steps, Total
 from robustops.kernels.reference import heads as reference
 from robustops.ops.checks import check_exact, check_num_groups, check_tensor
 from robustops.ops.route import Route, register, route
@@ -70,18 +70,22 @@ def apply_head(totals: Tensor, head: Dro | Cvar, dtype: torch.dtype) -> tuple[Te
         return reference.apply_head(totals, head, dtype)
     if way is Route.DIRECT:
         return _launch(totals, head, dtype)
+    step: tuple[Tensor, Tensor]
     if isinstance(head, Dro):
-        return _DRO_STEP(totals, *head[:3], dtype, *head[5:], head.absence, head.scale)
-    return _CVAR_STEP(totals, *head[:3], dtype, *head[3:])
+        step = _DRO_STEP(totals, *head[:3], dtype, *head[5:], head.absence, head.scale)
+    else:
+        step = _CVAR_STEP(totals, *head[:3], dtype, *head[3:])
+    return step
 
 
-def _state(head: Dro | Cvar) -> Any:
-    return head[1:3] if type(head) is Cvar else [x for x in head[1:5] if x is not None]
+def _state(head: Dro | Cvar) -> Sequence[Tensor]:
+    return head[1:3] if isinstance(head, Cvar) else [x for x in head[1:5] if x is not None]
 
 
 def _launch(totals: Tensor, head: Dro | Cvar, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     announce(head)
-    return kernels.load("steps", totals).apply_head(totals, head, dtype)
+    steps: Steps = kernels.load("steps", totals)
+    return steps.apply_head(totals, head, dtype)
 
 
 def _check(totals: Tensor, head: Dro | Cvar, dtype: torch.dtype) -> None:

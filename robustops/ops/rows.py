@@ -141,7 +141,7 @@ def _class_vector(vector: Any, name: str, classes: int, input: Tensor) -> Tensor
     return None if vector is None else check_class_vector(vector, name, classes, input)
 
 
-def check_class_vector(vector: Any, name: str, classes: int, input: Tensor) -> Tensor:
+def check_class_vector(vector: object, name: str, classes: int, input: Tensor) -> Tensor:
     if not isinstance(vector, Tensor):
         vector = in_id_order(vector, name, classes, omits_zeros=False)
     vector = checks.check_numbers(vector, name, input)
@@ -186,7 +186,7 @@ def _check_prior(prior: Any, classes: int, input: Tensor, is_binary: bool) -> Te
     return _flatten_positions(prior if given == input.shape else prior.expand_as(input))
 
 
-def _check_curriculum(curriculum: Any, input: Tensor) -> Tensor:
+def _check_curriculum(curriculum: object, input: Tensor) -> Tensor:
     curriculum = _detached(checks.check_tensor(curriculum, "curriculum").resolve_neg())
     if curriculum.numel() != 1:
         raise ValueError(f"curriculum must be one number, got shape {tuple(curriculum.shape)}")

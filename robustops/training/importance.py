@@ -10,7 +10,7 @@ from robustops.losses.accumulation import (
     Ranks,
     SplitStep,
     count_rows,
-    refuse_learned_divisor,
+    reduce_in_step,
     sum_of_class_weights,
 )
 from robustops.losses.criterion import Criterion, Loss
@@ -85,11 +85,10 @@ class ImportanceWeightedLoss(ReducedLoss):
         if reduction == "none":
             return self._weighted_rows(batch, overwrite)
         if split is not None and reduction == "mean":
-            refuse_learned_divisor(batch)
-            return run_step(batch, split.share_of(batch), overwrite)
+            return reduce_in_step(batch, reduction, split, overwrite)
         divisor = _weighted_divisor(batch) if reduction == "mean" else None
         head = Total(reduction == "mean" and divisor is None, self.importance)
-        loss = run_step(batch, head, overwrite)
+        loss: Tensor = run_step(batch, head, overwrite)
         if divisor is not None:
             return loss / divisor.to(loss.dtype)
         return loss if split is None else loss * split.ranks
