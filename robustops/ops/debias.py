@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from robustops import kernels
-from robustops.kernels.interface import Rows
+from robustops.kernels.interface import Rows, Steps
 from robustops.kernels.reference import steps as reference
 from robustops.ops.checks import check_floats, check_tensor
 from robustops.ops.cross_entropy import reduce_rows
@@ -73,11 +73,10 @@ def pseudo_labels(
         )
     )
     way = route(rows.tensors())
-    labels: Tensor
     if way is Route.REGISTERED:
-        labels = _PSEUDO_LABELS(*CROSS_ENTROPY.arguments(rows))
+        labels: Tensor = _PSEUDO_LABELS(*CROSS_ENTROPY.arguments(rows))
     else:
-        steps = reference if way is Route.REFERENCE else kernels.load("steps", like)
+        steps: Steps = reference if way is Route.REFERENCE else kernels.load("steps", like)
         labels = steps.pseudo_labels(rows)
     return labels if like.ndim == 2 else labels.reshape(like.shape)
 

@@ -70,12 +70,9 @@ def apply_head(totals: Tensor, head: Dro | Cvar, dtype: torch.dtype) -> tuple[Te
         return reference.apply_head(totals, head, dtype)
     if way is Route.DIRECT:
         return _launch(totals, head, dtype)
-    step: tuple[Tensor, Tensor]
     if isinstance(head, Dro):
-        step = _DRO_STEP(totals, *head[:3], dtype, *head[5:], head.absence, head.scale)
-    else:
-        step = _CVAR_STEP(totals, *head[:3], dtype, *head[3:])
-    return step
+        return _DRO_STEP(totals, *head[:3], dtype, *head[5:], head.absence, head.scale)
+    return _CVAR_STEP(totals, *head[:3], dtype, *head[3:])
 
 
 def _state(head: Dro | Cvar) -> Sequence[Tensor]:
@@ -99,7 +96,9 @@ def _check(totals: Tensor, head: Dro | Cvar, dtype: torch.dtype) -> None:
         raise TypeError(f"dtype must be float32 or float64, got {dtype}")
 
 
-def _define(name: str, states: str, settings: str, build: Callable[..., Dro | Cvar]) -> Any:
+def _define(
+    name: str, states: str, settings: str, build: Callable[..., Dro | Cvar]
+) -> Callable[..., tuple[Tensor, Tensor]]:
     """`build` makes the head of the op's arguments, less the totals and the type."""
 
     def checked(totals: Tensor, *arguments: Any) -> tuple[Tensor, Dro | Cvar, torch.dtype]:
@@ -111,12 +110,13 @@ def _define(name: str, states: str, settings: str, build: Callable[..., Dro | Cv
         totals, _, dtype = checked(*arguments)
         return totals.new_empty((), dtype=dtype), totals.new_empty(totals.shape[2])
 
-    return register(
+    op: Callable[..., tuple[Tensor, Tensor]] = register(
         f"{name}(Tensor totals, Tensor constants, {states}, ScalarType dtype, bool is_training, "
         f"bool lagged, float gradient_scale, {settings}) -> (Tensor, Tensor)",
         lambda *arguments: _launch(*checked(*arguments)),
         fake,
     )
+    return op
 
 
 def _dro(*arguments: Any) -> Dro:
