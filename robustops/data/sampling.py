@@ -141,5 +141,6 @@ class BalancedSampler(DistributedSampler[int]):
         # A group, then a row of it, in integers: float32 weights fail past 2^24 rows.
         random = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(epoch, block)))
         groups = random.integers(len(self._counts), size=_BLOCK)
-        places: np.ndarray = self._starts[groups] + random.integers(self._counts[groups])
-        return self._rows[places]
+        places = self._starts[groups] + random.integers(self._counts[groups])
+        rows: np.ndarray = self._rows[places]
+        return rows

@@ -36,15 +36,9 @@ def plot_history(history: History) -> Figure:
         panels.append(_accuracies)
     if history.group_weights.steps:
         panels.append(_group_weights)
-    figure: Figure
-    figure, grid = pyplot().subplots(
-        len(panels),
-        sharex=True,
-        squeeze=False,
-        figsize=(7, 2.4 * len(panels)),
-        layout="constrained",
-    )
-    for panel, (ax,) in zip(panels, grid, strict=True):
+    figure: Figure = pyplot().figure(figsize=(7, 2.4 * len(panels)), layout="constrained")
+    figure.subplots(len(panels), sharex=True)
+    for panel, ax in zip(panels, figure.axes, strict=True):
         panel(ax, history)
         if ax.get_legend_handles_labels()[0]:
             ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
