@@ -55,10 +55,6 @@ def _our_steps() -> Iterator[tuple[str, Step]]:
         lambda: of_groups(robustops.group_cross_entropy(logits, target, group, GROUPS).mean),
     )
     yield "group_reduce", lambda: of_groups(robustops.group_reduce(losses, group, GROUPS).mean)
-    scores = torch.rand(SHAPE)
-    for loss in ("sigmoid", "squared"):
-        criterion = robustops.GroupDROLoss(GROUPS, loss=loss)
-        yield f"GroupDROLoss, {loss}", cell.step(lambda z, f=criterion: f(z, scores, group))
 
     batches = itertools.cycle(
         (torch.zeros(rows, 2, requires_grad=True), torch.zeros(rows).long()) for rows in _LENGTHS
