@@ -32,7 +32,7 @@ def compile_launches(function, architectures=("90",)):
     result = subprocess.run(
         [sys.executable, "-m", __name__, name, *architectures],
         env={**os.environ, "TRITON_INTERPRET": "0"},
-        cwd=Path(__file__).parent.parent,
+        cwd=Path(__file__).parents[2],
         stdout=subprocess.PIPE,
         check=True,
     )
