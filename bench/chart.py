@@ -6,11 +6,11 @@ from matplotlib.figure import Figure
 
 from bench.tables import AIMED_SPEEDUP, Timing, by_table, misses_aim, ratio
 
-_STYLES = {False: ("#1f6fb2", "o", "meets the aim"), True: ("#d1495b", "X", "misses it")}
+_STYLES = {False: ("#1f6fb2", "o", "2x or more, or near the floor"), True: ("#d1495b", "X", "neither")}
 
 
 def draw(timings: list[Timing], path: Path) -> None:
-    """Only the tables that have both peers and a floor are held to the aim."""
+    """Only the tables that have both peers and a floor are drawn."""
     tables = {
         title: rows
         for title, rows in by_table(timings).items()

@@ -167,6 +167,13 @@ def test_rows_start_at_every_alignment(small_tiles, layout):
     check_step(rows(shape, 1, "bias", layout, torch.bfloat16), Total(True))
 
 
+@pytest.mark.parametrize("layout", ["transposed", "every_other"])
+def test_an_odd_size_beside_matrices_whose_classes_lie_apart(layout):
+    batch, relay = rows((9, 137), 1, "soft bias"), LAYOUTS[layout]
+    others = {"target": relay(batch.target), "bias_logits": (relay(batch.bias_logits[0]),)}
+    check_step(batch._replace(**others), Total(True))
+
+
 @pytest.mark.parametrize("is_sigmoid", [False, True])
 def test_elements(is_sigmoid):
     check_step(elements(400, 5, is_sigmoid), dro(5))

@@ -175,7 +175,7 @@ def _offsets(
     starts = tile.sample * batch.strides[3 * matrix]
     starts += tile.positions * batch.strides[3 * matrix + 2]
     if not config.has_edges or block.steps.shape[1] > _EDGES:
-        starts += tile.lead
+        starts += tile.lead.to(tl.int64) * batch.strides[3 * matrix + 1]
         if (config.aligned >> matrix) & 1:
             starts = starts // config.alignment * config.alignment
     return starts[:, None] + block.steps.to(tl.int64) * batch.strides[3 * matrix + 1]

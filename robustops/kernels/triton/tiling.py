@@ -97,8 +97,10 @@ def tile_rows(rows: Rows, output: tuple[int, ...], may_vectorise: bool) -> Tilin
     if has_edges:
         alignment = 8
     aligned = 0
-    for place, (sample, _, row) in enumerate(matrices):
-        if (sample - between_samples) % alignment == (row - between_rows) % alignment == 0:
+    for place, (sample, step, row) in enumerate(matrices):
+        is_alike = (sample - between_samples) % alignment == (row - between_rows) % alignment == 0
+        # Only along dense classes does the logits' lead bring another matrix to a boundary.
+        if is_alike and (step == 1 or not has_edges):
             aligned |= 1 << place
 
     _, elements, warps = next(tile for tile in TILES if classes <= tile[0])
