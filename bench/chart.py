@@ -6,7 +6,10 @@ from matplotlib.figure import Figure
 
 from bench.tables import AIMED_SPEEDUP, Timing, by_table, misses_aim, ratio
 
-_STYLES = {False: ("#1f6fb2", "o", "2x or more, or near the floor"), True: ("#d1495b", "X", "neither")}
+_STYLES = {
+    False: ("#1f6fb2", "o", "2x or more, or near the floor"),
+    True: ("#d1495b", "X", "neither"),
+}
 
 
 def draw(timings: list[Timing], path: Path) -> None:

@@ -187,7 +187,12 @@ class RowGradients {
   void read(int64_t first, int rows, const Int<T>* marks, T* __restrict to) const {
     if (grouping_.groups == 0) return upstream_.read(first, rows, to);
     const T* factors = by_group_.data() + 1;
-    if (grouping_.has_long_runs()) return read_by_run(first, rows, marks, to);
+    if (!grouping_.ids || grouping_.rows_per_id > 1) {
+      // The sums refuse any stray id of a counted row.
+      return grouping_.fill_runs(first, rows, marks, T(0), to, [&](int64_t id) INLINE_LAMBDA {
+        return grouping_.contains(id) ? factors[id] : T(0);
+      });
+    }
     PerRow<Int<T>> group;
     grouping_.read(first, rows, marks, &group[0]);
     if (grouping_.groups > kLanes<T> / 2) {
@@ -204,19 +209,6 @@ class RowGradients {
   }
 
  private:
-  // The forward pass has refused any stray id of a counted row.
-  void read_by_run(int64_t first, int rows, const Int<T>* marks, T* __restrict to) const {
-    grouping_.for_each_run(first, rows, [&](int64_t id, int begin, int end) INLINE_LAMBDA {
-      const Vec<T> factor = splat(by_group_[grouping_.contains(id) ? id + 1 : 0]);
-      for (int i = begin / kLanes<T> * kLanes<T>; i < end; i += kLanes<T>) {
-        const Vec<T> counted = load(marks + i) < 0 ? Vec<T>{} : factor;
-        store(to + i, i >= begin                           ? counted
-                      : lane_numbers<Int<T>>() < begin - i ? load(to + i)
-                                                           : counted);
-      }
-    });
-  }
-
   Array upstream_;
   Grouping grouping_;
   std::vector<T> by_group_;  // Ignored rows read the 0 before the first group.

@@ -81,11 +81,32 @@ struct Grouping {
         copy_ids("group", from, rows, groups, is_ignored, to);
       });
     }
-    int64_t repeated[kTileRows];
+    // A stray id becomes `groups`, and is looked up again only if a row that counts has it.
+    fill_runs(first, rows, marks, I(kIgnored), to,
+              [&](int64_t id) INLINE_LAMBDA { return I(contains(id) ? id : groups); });
+    pad_with_ignored(to, rows);
+    Vec<I> strays{};
+    for (int i = 0; i < rows; i += kLanes<I>) strays |= load(to + i) == I(groups);
+    if (is_all_zero(strays)) return;
     for_each_run(first, rows, [&](int64_t id, int begin, int end) {
-      std::fill(repeated + begin, repeated + end, id);
+      if (std::count(to + begin, to + end, I(groups))) refuse_id("group", id, groups);
     });
-    copy_ids("group", repeated, rows, groups, is_ignored, to);
+  }
+
+  // Gives each row value_of(its id), or `blank` if it is ignored, in whole vectors.
+  template <class I, class T, class ValueOf>
+  ALWAYS_INLINE void fill_runs(int64_t first, int rows, const I* marks, T blank, T* to,
+                               ValueOf value_of) const {
+    // Each store may reach into the next run, which then overwrites it.
+    T values[kTileRows + kLanes<T>];
+    for_each_run(first, rows, [&](int64_t id, int begin, int end) INLINE_LAMBDA {
+      const Vec<T> value = splat(value_of(id));
+      for (int i = begin; i < end; i += kLanes<T>) store(values + i, value);
+    });
+    store(values + rows, splat(blank));
+    for (int i = 0; i < rows; i += kLanes<T>) {
+      store(to + i, load(marks + i) < 0 ? splat(blank) : load(values + i));
+    }
   }
 };
 
